@@ -1,0 +1,41 @@
+VENV ?= .venv
+# The first interpreter that runs and is new enough. Choose another with `make PYTHON=...`.
+PYTHON ?= $(shell for python in python3.12 python3 python3.13 python3.11 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install quickstart test test-integration lint bench constraints
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer was not found. Name one: make PYTHON=/path/to/python"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev,gcs]'
+	touch $@
+
+quickstart: $(INSTALLED)
+	$(BIN)/marin-dagster quickstart $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 2 -m 'not integration' $(ARGS)
+
+test-integration: $(INSTALLED)
+	tests/integration/install-servers $(VENV)/servers
+	PATH="$(abspath $(VENV))/servers/bin:$$PATH" $(BIN)/pytest -m integration $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark --json || exit 1; done
+
+# Rewrites the pins for every supported Python. vLLM gets an environment of its own, so it is left out.
+constraints: $(INSTALLED)
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra dev --extra gcs pyproject.toml -o constraints.txt
