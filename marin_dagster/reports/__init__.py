@@ -1,0 +1,1 @@
+"""Reports: pages and charts made from artifacts."""
