@@ -1,0 +1,57 @@
+"""The history of a run: one JSON row a step, outside the digest.
+
+Every checkpoint carries the whole history up to its step, compressed. Holding only the rows since the save before
+would be smaller, but deleting an old checkpoint would then leave a hole in the finished run's file.
+"""
+
+import gzip
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from marin_dagster.core import Artifact, StorePath, UserError
+
+METRICS_FILE = "metrics.jsonl"
+PACKED_METRICS_FILE = "metrics.jsonl.gz"
+
+Row = dict[str, Any]
+
+
+def read_metrics(artifact: Artifact) -> list[Row]:
+    """The rows of a finished run, or of a checkpoint up to its step."""
+    if METRICS_FILE in artifact.files:
+        return _parse((artifact.path / METRICS_FILE).read_bytes())
+    if PACKED_METRICS_FILE in artifact.files:
+        return _parse(gzip.decompress((artifact.path / PACKED_METRICS_FILE).read_bytes()))
+    raise UserError(f"{artifact.name} holds no training metrics. Name a Train step or one of its checkpoints.")
+
+
+class History:
+    """The rows so far. They stay in a local file, so a long run's memory does not grow."""
+
+    def __init__(self, scratch: Path, resumed: Artifact | None) -> None:
+        self._file = scratch / METRICS_FILE
+        packed = (resumed.path / PACKED_METRICS_FILE).read_bytes() if resumed else b""
+        self._file.write_bytes(gzip.decompress(packed))
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        with self._file.open("a", encoding="utf-8", newline="\n") as file:
+            file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+
+    def rows(self) -> list[Row]:
+        return _parse(self._file.read_bytes())
+
+    def save(self, folder: StorePath) -> None:
+        (folder / METRICS_FILE).upload(self._file)
+
+    def save_packed(self, folder: StorePath) -> None:
+        packed = self._file.with_name(PACKED_METRICS_FILE)
+        with self._file.open("rb") as source, gzip.open(packed, "wb", compresslevel=4) as target:
+            shutil.copyfileobj(source, target)
+        (folder / PACKED_METRICS_FILE).upload(packed)
+
+
+def _parse(lines: bytes) -> list[Row]:
+    return [json.loads(line) for line in lines.splitlines()]
