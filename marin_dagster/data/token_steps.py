@@ -1,0 +1,156 @@
+"""Declarations of the steps that produce tokenizers and token caches."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from marin_dagster.core import Context, Files, HubFiles, Input, Output, Step, UserError, placement
+from marin_dagster.data.document_steps import as_inputs, require_count, require_inputs
+
+# All that is read from a model folder, so weights beside them are neither hashed nor downloaded.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "config.json",
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class BpeTokenizer(Step):
+    """Trains a byte-level BPE tokenizer on a sample that is shared evenly among the datasets."""
+
+    kind: ClassVar[str] = "bpe-tokenizer"
+    version: ClassVar[int] = 1
+    stage: ClassVar[str] = "data"
+    deterministic: ClassVar[bool] = True
+    accepts: ClassVar = {"documents": "documents"}
+    produces: ClassVar[str] = "tokenizer"
+
+    documents: Sequence[Input]
+    vocab_size: int = 2048
+    sample_bytes: int = 100_000_000
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "documents", as_inputs(self.documents))
+        super().__post_init__()
+
+    def check(self) -> None:
+        require_inputs(self, "documents")
+        require_count(self, "vocab_size", at_least=257)  # Every byte, and EOS.
+        require_count(self, "sample_bytes", at_least=1)
+
+    def build(self, ctx: Context) -> Output:
+        from marin_dagster.data.bpe import train_bpe
+
+        datasets = [ctx.input(dataset) for dataset in self.documents]
+        return train_bpe(ctx, datasets, vocab_size=int(self.vocab_size), sample_bytes=int(self.sample_bytes))
+
+
+class PretrainedTokenizer(Step):
+    """Pins a tokenizer in Hugging Face format, by its bytes or its hub commit."""
+
+    kind: ClassVar[str] = "pretrained-tokenizer"
+    version: ClassVar[int] = 1
+    stage: ClassVar[str] = "data"
+    deterministic: ClassVar[bool] = True
+    produces: ClassVar[str] = "tokenizer"
+
+    source: Files | HubFiles
+    eos_token: str | None = None
+    bos_token: str | None = None
+
+    def build(self, ctx: Context) -> Output:
+        from marin_dagster.data.tokenizer import TextTokenizer
+
+        if isinstance(self.source, HubFiles):
+            folder = self.source.download()
+            origin = self.source.repo
+            files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+        else:
+            listing = self.source.listing
+            origin = listing[0].path.parent.url
+            files = {file.name: file.path.read_bytes() for file in listing}
+            if len(listing) == 1:  # A file that is given alone may have any name.
+                origin, files = listing[0].path.url, {"tokenizer.json": files[listing[0].name]}
+        tokenizer = TextTokenizer.parse(files, origin, eos_token=self.eos_token, bos_token=self.bos_token)
+        tokenizer.save(ctx.out / "tokenizer")
+        return Output(content=tokenizer.digest, result=tokenizer.summary())
+
+
+class Tokenizer:
+    """The two ways to declare a tokenizer. Other keywords are placement, such as `compute`."""
+
+    @staticmethod
+    def bpe(
+        name: str,
+        documents: Input | Sequence[Input],
+        vocab_size: int = 2048,
+        *,
+        sample_bytes: int = 100_000_000,
+        **rest: Any,
+    ) -> BpeTokenizer:
+        """A byte-level BPE tokenizer, trained on about `sample_bytes` of the documents at most."""
+        datasets = as_inputs(documents)
+        return BpeTokenizer(name, documents=datasets, vocab_size=vocab_size, sample_bytes=sample_bytes, **rest)
+
+    @staticmethod
+    def pretrained(
+        id_or_path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        revision: str = "main",
+        eos_token: str | None = None,
+        bos_token: str | None = None,
+        **rest: Any,
+    ) -> PretrainedTokenizer:
+        """A tokenizer from a hub id, a folder or a tokenizer.json. `bos_token=""` means that there is no BOS."""
+        location = os.fspath(id_or_path).rstrip("/")
+        source = _tokenizer_source(location, revision, may_be_hub_id=isinstance(id_or_path, str))
+        if name is None:
+            last = location.removesuffix("/tokenizer.json").rpartition("/")[2].removesuffix(".json")
+            name = "tokenizers/" + ("-".join(re.findall(r"[A-Za-z0-9]+", last)) or "pretrained")
+        return PretrainedTokenizer(name, source=source, eos_token=eos_token, bos_token=bos_token, **rest)
+
+
+def _tokenizer_source(location: str, revision: str, *, may_be_hub_id: bool) -> Files | HubFiles:
+    if "://" in location:
+        # Declaring must not list a bucket, so one glob stands for whichever tokenizer files are there.
+        return Files(location if location.endswith(".json") else f"{location}/*token*.json")
+    path = Path(location).expanduser()
+    if path.is_file() and path.name != "tokenizer.json":
+        return Files(str(path))
+    if path.exists():
+        folder = path if path.is_dir() else path.parent
+        if not (folder / "tokenizer.json").is_file():
+            raise UserError(f"{folder} holds no tokenizer.json. Save the tokenizer in Hugging Face's fast format.")
+        return Files(*(str(folder / name) for name in TOKENIZER_FILES if (folder / name).is_file()))
+    if may_be_hub_id and _HUB_ID.fullmatch(location) and not location.endswith(".json"):
+        return HubFiles(location, revision=revision, patterns=TOKENIZER_FILES)
+    raise UserError(f"There is no tokenizer at {location}. Give a folder, a tokenizer.json or a hub id (owner/name).")
+
+
+class Tokenize(Step):
+    """Builds a token cache. A document is BOS (if the tokenizer has one apart from EOS), text, EOS."""
+
+    kind: ClassVar[str] = "tokenize"
+    version: ClassVar[int] = 1
+    stage: ClassVar[str] = "data"
+    deterministic: ClassVar[bool] = True
+    accepts: ClassVar = {"documents": "documents", "tokenizer": "tokenizer"}
+    produces: ClassVar[str] = "tokens"
+
+    documents: Input
+    tokenizer: Input
+    workers: int = placement(1)
+
+    def check(self) -> None:
+        require_count(self, "workers", at_least=1)
+
+    def build(self, ctx: Context) -> Output:
+        from marin_dagster.data.cache_writer import write_cache
+
+        return write_cache(ctx, ctx.input(self.documents), ctx.input(self.tokenizer), workers=int(self.workers))
