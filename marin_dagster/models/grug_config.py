@@ -1,0 +1,173 @@
+"""GrugMoE's sizes, variants and costs. Imports no JAX."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from marin_dagster.core import UserError, has_references
+from marin_dagster.models.config import ModelConfig
+
+if TYPE_CHECKING:
+    import jax
+
+    from marin_dagster.models.base import LanguageModel
+
+NORM_RANK = 128  # Of each gated norm's two matrices, at every width.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrugMoe(ModelConfig):
+    """Marin's mixture-of-experts transformer. Start from `may_recipe`, `july_recipe` or `cpu`."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    experts: int
+    active_experts: int
+    expert_width: int
+    shared_width: int
+    """Of the expert that every token passes through; 0 for none."""
+    window: int
+    """How many positions a short layer sees, its own included."""
+    pko: bool = False
+    """Partial key offset: long layers take the second half of each key from the previous token."""
+    long_rope: bool = False
+    """Whether long layers use RoPE too. Short layers always do."""
+    z_loss: float = 0.0
+    qk_mult: float = 1.3
+    rope_base: float = 10_000.0
+    norm_eps: float = 1e-5
+    init_std: float | None = None
+    """None means 0.5/√width."""
+    balance_tokens: int | None = None
+    """Tokens in one quantile-balancing group, which must divide a batch. None means the whole batch."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if has_references(self):
+            return
+        self._require_whole("layers", "heads", "kv_heads", "head_dim", "active_experts", "expert_width", "window")
+        self._require_whole("experts", least=2)
+        self._require_whole("shared_width", least=0)
+        if self.balance_tokens is not None:
+            self._require_whole("balance_tokens")
+        for name in ("z_loss", "qk_mult", "rope_base", "norm_eps", *(() if self.init_std is None else ("init_std",))):
+            value = getattr(self, name)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+            if not is_number or value < 0 or (value == 0 and name != "z_loss"):
+                bound = "of at least 0" if name == "z_loss" else "above 0"
+                raise UserError(f"GrugMoe: {name} is {value!r}. Set it to a number {bound}.")
+            object.__setattr__(self, name, float(value))
+        for name in ("pko", "long_rope"):
+            if not isinstance(getattr(self, name), bool):
+                raise UserError(f"GrugMoe: {name} is {getattr(self, name)!r}. Set it to True or False.")
+        if self.heads % self.kv_heads:
+            raise UserError(f"GrugMoe: kv_heads is {self.kv_heads}. Set it to a divisor of heads ({self.heads}).")
+        if self.head_dim % 4:
+            raise UserError(
+                f"GrugMoe: head_dim is {self.head_dim}. Set it to a multiple of 4: RoPE rotates half of it, in pairs."
+            )
+        if self.active_experts >= self.experts:
+            raise UserError(
+                f"GrugMoe: active_experts is {self.active_experts}. Set it below experts ({self.experts}): "
+                "balancing compares each token's chosen experts with its best unchosen one."
+            )
+
+    @classmethod
+    def may_recipe(cls, width: int, **overrides: Any) -> Self:
+        """Marin's recipe of May 2026: partial key offset, RoPE in every layer, length 4,096."""
+        return cls(**{**_marin_sizes(width), "seq_len": 4096, "pko": True, "long_rope": True, **overrides})
+
+    @classmethod
+    def july_recipe(cls, width: int, **overrides: Any) -> Self:
+        """Marin's recipe of July 2026: no key offset, no RoPE in long layers, z-loss, length 8,192."""
+        return cls(**{**_marin_sizes(width), "seq_len": 8192, "z_loss": 1e-4, **overrides})
+
+    @classmethod
+    def cpu(cls, width: int = 64, **overrides: Any) -> Self:
+        """The July variant, small enough for a CPU: one layer and one head for every 32 of width."""
+        heads = _head_count(width, 32)
+        sizes: dict[str, Any] = {
+            "vocab_size": 2048,
+            "seq_len": 128,
+            "width": width,
+            "layers": max(2, heads),
+            "heads": heads,
+            "kv_heads": _kv_head_count(heads),
+            "head_dim": 32,
+            "experts": 8,
+            "active_experts": 2,
+            "expert_width": width // 2,
+            "shared_width": width,
+            "window": 64,
+            "z_loss": 1e-4,
+        }
+        return cls(**{**sizes, **overrides})
+
+    def init(self, *, key: "jax.Array") -> "LanguageModel":
+        from marin_dagster.models.grug import GrugMoeModel
+
+        return GrugMoeModel.init(self, key=key)
+
+    def is_long(self, layer: int) -> bool:
+        """Every fourth layer and the last one see the whole document."""
+        return layer % 4 == 3 or layer == self.layers - 1
+
+    def parameter_count(self) -> int:
+        gains, biases = (2 * self.layers + 2) * self.width, self.layers * self.experts
+        return self._matrix_entries(self.experts) + self.vocab_size * self.width + gains + biases
+
+    def flops_per_token(self) -> float:
+        keys = 0.0  # That a query sees on average, summed over layers.
+        for layer in range(self.layers):
+            reach = self.seq_len if self.is_long(layer) else min(self.window, self.seq_len)
+            keys += reach - reach * (reach - 1) / (2 * self.seq_len)
+        return 2 * self._matrix_entries(self.active_experts) + 4 * self.heads * self.head_dim * keys
+
+    def budget_flops_per_token(self) -> int:
+        """The forward count f in Marin's budgets, C = 3·f·tokens. Use it only to compare with Marin's figures.
+
+        It leaves out the head and the gates, and charges every layer for unmasked attention.
+        """
+        mlp = 6 * self.width * (self.active_experts * self.expert_width + self.shared_width)
+        projections = 4 * self.width * self.head_dim * (self.heads + self.kv_heads)
+        attention = (4 * self.head_dim + 3) * self.seq_len * self.heads
+        return self.layers * (mlp + 2 * self.width * self.experts + projections + attention)
+
+    def _matrix_entries(self, experts: int) -> int:
+        """Weights that take part in a matmul, with `experts` routed experts counted per layer."""
+        norm = 2 * NORM_RANK
+        attention = 2 * self.head_dim * (self.heads + self.kv_heads) + self.heads
+        mlp = 3 * (experts * self.expert_width + self.shared_width) + self.experts
+        return self.width * (self.layers * (2 * norm + attention + mlp) + 2 * norm + self.vocab_size)
+
+
+def _head_count(width: int, head_dim: int) -> int:
+    if not isinstance(width, int | float) or width < head_dim or width % head_dim != 0:
+        raise UserError(
+            f"GrugMoe: this recipe cannot be sized from width {width!r}. Use a positive multiple of {head_dim}, "
+            "or call GrugMoe(...) with every size."
+        )
+    return int(width) // head_dim
+
+
+def _kv_head_count(heads: int) -> int:
+    return max((count for count in range(1, heads // 4 + 1) if heads % count == 0), default=1)
+
+
+def _marin_sizes(width: int) -> dict[str, Any]:
+    heads = _head_count(width, 128)
+    return {
+        "vocab_size": 128_256,
+        "width": width,
+        "layers": round(width / (55 + 4 * math.log2(width))),
+        "heads": heads,
+        "kv_heads": _kv_head_count(heads),
+        "head_dim": 128,
+        "experts": 256,
+        "active_experts": 4,
+        "expert_width": 128 * math.ceil(width / 256),
+        "shared_width": width,
+        "window": 2048,
+    }
