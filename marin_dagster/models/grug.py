@@ -1,5 +1,6 @@
 """The GrugMoE model: its layers stacked along a `layer` axis and scanned, so that one layer is compiled."""
 
+import math
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -27,10 +28,37 @@ _GROUPS = {
     "head": "head",
 }
 _CONSTANT_INIT = {"gain": 1.0, "head_gate": 0.0, "router_bias": 0.0}
+_SMALL_WEIGHT = 2**21  # Entries.
 
 
 def _blank(**sizes: int) -> NamedArray:
     return NamedArray(jax.ShapeDtypeStruct(tuple(sizes.values()), jnp.float32), tuple(sizes))
+
+
+def _name(path: tuple) -> str:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")  # The last step enters the NamedArray.
+
+
+def _field(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _truncated_normals(key: Array, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
+    """Unit normals cut at ±3. Keys follow names, so variants run with one seed agree on the weights they share."""
+
+    def draw(salt: Array, shape: tuple[int, ...]) -> Array:
+        return jax.random.truncated_normal(jax.random.fold_in(key, salt), -3, 3, shape, jnp.float32)
+
+    salts = {name: zlib.crc32(name.encode()) for name in shapes}
+    # Each generator takes half a second to compile, so small weights share one. Large ones are drawn in their own
+    # shape, which lets the compiler shard them.
+    small = {name: math.prod(shape) for name, shape in shapes.items() if math.prod(shape) <= _SMALL_WEIGHT}
+    drawn = {name: draw(jnp.uint32(salts[name]), shape) for name, shape in shapes.items() if name not in small}
+    if small:
+        stacked = jnp.asarray([salts[name] for name in small], jnp.uint32)
+        rows = jax.lax.map(partial(draw, shape=(max(small.values()),)), stacked)
+        drawn |= {name: rows[i, :size].reshape(shapes[name]) for i, (name, size) in enumerate(small.items())}
+    return drawn
 
 
 class GrugMoeModel(LanguageModel):
@@ -55,24 +83,22 @@ class GrugMoeModel(LanguageModel):
 
     @classmethod
     def init(cls, config: GrugMoe, *, key: Array) -> Self:
+        blank = cls.blank(config)
+        shapes = {name: array.shape for name, array in blank.weights().items()}
+        constants = {name: _CONSTANT_INIT[_field(name)] for name in shapes if _field(name) in _CONSTANT_INIT}
+        normals = _truncated_normals(key, {name: shapes[name] for name in shapes if name not in constants})
         std = config.init_std or 0.5 / config.width**0.5
+        return blank.map_weights(
+            lambda name, _: std * normals[name] if name in normals else jnp.full(shapes[name], constants[name], "float32")
+        )
 
-        def draw(name: str, blank: jax.ShapeDtypeStruct) -> Array:
-            if (constant := _CONSTANT_INIT.get(name.rpartition(".")[2])) is not None:
-                return jnp.full(blank.shape, constant, jnp.float32)
-            # Keyed by name, so that variants run with one seed start from the same weights where they share them.
-            own_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
-            return std * jax.random.truncated_normal(own_key, -3, 3, blank.shape, jnp.float32)
-
-        return cls.blank(config).map_weights(draw)
+    def weights(self) -> dict[str, Any]:
+        """The raw arrays, under names such as "layers.attention.query"."""
+        return {_name(path): array for path, array in jax.tree.leaves_with_path(self)}
 
     def map_weights(self, fn: Callable[[str, Any], Any]) -> Self:
-        """Replaces each raw array by `fn(name, array)`, with names such as "layers.attention.query"."""
-
-        def visit(path: tuple, array: Any) -> Any:
-            return fn(jax.tree_util.keystr(path[:-1], simple=True, separator="."), array)
-
-        return jax.tree.map_with_path(visit, self)
+        """Replaces each raw array by `fn(name, array)`."""
+        return jax.tree.map_with_path(lambda path, array: fn(_name(path), array), self)
 
     def hidden(self, tokens: Array, segment_ids: Array, *, dtype: DTypeLike, training: bool) -> tuple[Array, Aux]:
         config = self.config
@@ -101,4 +127,4 @@ class GrugMoeModel(LanguageModel):
         return eqx.tree_at(lambda model: model.layers.experts.router_bias, self, aux.state)
 
     def parameter_groups(self) -> Self:
-        return self.map_weights(lambda name, _: _GROUPS.get(name.rpartition(".")[2], "matrix"))
+        return self.map_weights(lambda name, _: _GROUPS.get(_field(name), "matrix"))
