@@ -1,0 +1,145 @@
+"""From a file's bytes to its text. Damage is always an error, never a shorter result."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import BinaryIO
+
+import zstandard
+
+from marin_dagster.core import UserError
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
+_BLOCK_BYTES = 1 << 20
+# zstd gives all the output for its input at once, which can be 30,000 times as large.
+_ZSTD_INPUT_BYTES = 1 << 14
+_HEAD_BYTES = 4096
+
+
+class DamagedFile(Exception):
+    """Compressed data that is cut short or corrupt. Whoever counts the lines adds the place."""
+
+
+def compression(head: bytes) -> str | None:
+    """Goes by the first four bytes, since names are often wrong."""
+    if head.startswith(b"\x1f\x8b"):
+        return "gzip"
+    skippable_frame = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5  # pzstd starts with one.
+    return "zstd" if head.startswith(b"\x28\xb5\x2f\xfd") or skippable_frame else None
+
+
+def blocks(file: BinaryIO) -> Iterator[bytes]:
+    """The file's bytes, decompressed. It never seeks, so it works on any stream."""
+    head = file.read(4)
+    raw = chain([head], iter(partial(file.read, _BLOCK_BYTES), b""))
+    kind = compression(head)
+    try:
+        if kind == "gzip":
+            yield from iter(partial(gzip.GzipFile(fileobj=_Joined(raw)).read1, _BLOCK_BYTES), b"")
+        else:
+            yield from _zstd_blocks(_Joined(raw)) if kind == "zstd" else raw
+    except EOFError:
+        raise DamagedFile(f"the {kind} data is cut short") from None
+    except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        raise DamagedFile(f"the {kind} data is corrupt ({error})") from None
+
+
+def head_of(data: Iterator[bytes], size: int = _HEAD_BYTES) -> bytes:
+    """Takes at least `size` bytes from `data`, if it has as many."""
+    head = b""
+    while len(head) < size and (block := next(data, None)) is not None:
+        head += block
+    return head
+
+
+def detect_encoding(head: bytes, fallback: str | None) -> str:
+    """A byte-order mark wins over `fallback`. UTF-16 without one shows by the zero in each ASCII character."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    if fallback:
+        return fallback
+    even, odd = head[0:_HEAD_BYTES:2], head[1:_HEAD_BYTES:2]
+    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
+        printable = all(byte >= 32 or byte in b"\t\n\r\f" for byte, top in zip(low, high, strict=False) if top == 0)
+        if high.count(0) > len(high) / 2 and printable:
+            return name
+    return "utf-8"
+
+
+def text_chunks(file: BinaryIO, where: str, encoding: str | None) -> Iterator[str]:
+    """The file's text, with no byte-order mark and with "\\n" for every kind of line end."""
+    line = 1
+    try:
+        data = blocks(file)
+        head = head_of(data)
+        encoding = detect_encoding(head, encoding)
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+        for number, block in enumerate(chain([head], data, [None])):
+            text = decoder.decode(block or b"", final=block is None)
+            if (zero := text.find("\0")) >= 0:
+                line += text.count("\n", 0, zero)
+                raise UserError(
+                    f"{where}, line {line}: a zero byte, so this is binary data, or UTF-16 with no byte-order mark. "
+                    "Leave the file out of the source, or give its encoding, as encoding='utf-16-le'."
+                )
+            line += text.count("\n")
+            yield text.removeprefix("\ufeff") if number == 0 else text
+    except DamagedFile as error:
+        raise UserError(f"{where}, line {line}: {error}. Copy or download the file again.") from None
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+        raise UserError(
+            f"{where}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding} ({error.reason}). "
+            "If the file is whole and is text, save it as UTF-8 or give its encoding, as encoding='cp1252'."
+        ) from None
+
+
+def lines(chunks: Iterable[str]) -> Iterator[str]:
+    """Splits at "\\n" alone: JSON strings may hold U+2028 and the other breaks that `str.splitlines` knows."""
+    unfinished: list[str] = []
+    for chunk in chunks:
+        *whole, rest = chunk.split("\n")
+        if whole:
+            whole[0] = "".join([*unfinished, whole[0]])
+            unfinished = []
+            yield from whole
+        unfinished.append(rest)
+    yield "".join(unfinished)
+
+
+def _zstd_blocks(file: "_Joined") -> Iterator[bytes]:
+    # zstandard's own stream reader takes the end of the input for the end of the data.
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    frame = None
+    while compressed := file.read(_ZSTD_INPUT_BYTES):
+        while compressed:
+            frame = frame or decompressor.decompressobj()
+            yield frame.decompress(compressed)
+            compressed = frame.unused_data if frame.eof else b""
+            if frame.eof:
+                frame = None
+    if frame is not None:
+        raise EOFError
+
+
+class _Joined(io.RawIOBase):
+    """Blocks of bytes as a file."""
+
+    def __init__(self, data: Iterator[bytes]) -> None:
+        self._data = data
+        self._block = io.BytesIO()
+
+    def read(self, size: int = -1) -> bytes:
+        taken = self._block.read(size)
+        while len(taken) != size and (block := next(self._data, None)) is not None:
+            self._block = io.BytesIO(block)
+            taken += self._block.read(size - len(taken) if size > 0 else -1)
+        return taken
