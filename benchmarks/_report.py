@@ -1,0 +1,28 @@
+"""Prints a benchmark's figures with the versions and hardware that they were measured on."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+from typing import Any
+
+from marin_dagster.core.receipt import devices
+
+
+def emit(ratios: dict[str, float], raw: dict[str, Any], packages: list[str]) -> None:
+    """A ratio above 1 means that we are ahead, unless its name ends in `_cost`."""
+    versions = {name: importlib.metadata.version(name) for name in ["marin-dagster", *packages]}
+    report = {
+        "ratios": ratios,
+        "raw": raw,
+        "versions": {"python": platform.python_version(), **versions},
+        "hardware": {"cores": os.cpu_count(), "devices": devices()},
+    }
+    if "--json" in sys.argv:
+        print(json.dumps(report, indent=1))
+        return
+    for section, figures in report.items():
+        print(f"{section}:")
+        for name, value in figures.items():
+            print(f"  {name}: {value:.4g}" if isinstance(value, float) else f"  {name}: {value}")

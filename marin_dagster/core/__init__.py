@@ -1,0 +1,34 @@
+"""Steps, keys, the store, receipts and the plan. Nothing here knows of Dagster, JAX or any kind of data."""
+
+from marin_dagster.core.artifact import Artifact
+from marin_dagster.core.context import Context, Output
+from marin_dagster.core.errors import UserError
+from marin_dagster.core.fields import placement
+from marin_dagster.core.function import step
+from marin_dagster.core.hub import HubFiles
+from marin_dagster.core.paths import StorePath
+from marin_dagster.core.planner import Decision, plan
+from marin_dagster.core.references import has_references
+from marin_dagster.core.sources import Files, Source, Stored
+from marin_dagster.core.steps import Input, Step
+from marin_dagster.core.store import Store
+
+__all__ = [
+    "Artifact",
+    "Context",
+    "Decision",
+    "Files",
+    "HubFiles",
+    "Input",
+    "Output",
+    "Source",
+    "Step",
+    "Store",
+    "StorePath",
+    "Stored",
+    "UserError",
+    "has_references",
+    "placement",
+    "plan",
+    "step",
+]

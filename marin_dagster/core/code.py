@@ -1,0 +1,263 @@
+"""The fingerprint of a lab's function or class: its syntax, and all the lab code and values that it reaches.
+
+Installed code is not followed. It counts by name, and receipts record its versions.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import logging
+import os
+import sys
+import threading
+import typing
+from pathlib import PurePath
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace, UnionType
+from typing import Any
+
+from marin_dagster.core.canonical import NoCanonicalForm, canonical
+from marin_dagster.core.errors import UserError
+from marin_dagster.core.fields import Link, config_fields, is_record
+from marin_dagster.core.hashing import hash_json
+from marin_dagster.core.labcode import imports_in, is_lab, is_library, module_slice
+from marin_dagster.core.paths import StorePath
+from marin_dagster.core.syntax import definition_of, dotted_names, global_names, hash_syntax, source_file
+
+_ROOT = "its own code"
+# What these hold cannot change a result, or (the environment) must stay out of keys.
+_INERT = (logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()), type(os.environ))
+_MISSING = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    hash: str
+    parts: dict[str, str]
+    """A hash for each function, class, module and constant that was reached, so that a plan can name the edit."""
+
+
+def fingerprint(root: Any, *, undecorated: bool = False) -> Fingerprint:
+    """The root's own name does not count, so it can be renamed. `undecorated` leaves its decorators out too."""
+    reach = _Reach(root, undecorated)
+    form = reach.value(root)
+    return Fingerprint(hash_json([form, reach.parts]), reach.parts)
+
+
+def stated_version(cls: Any) -> list[Any] | None:
+    """What stands for a lab class's code if the class itself states a `version`, with its installed bases'."""
+    if vars(cls).get("version") is None or "version" in _instance_fields(cls):
+        return None
+    module = cls.__module__
+    if module in ("__main__", "__mp_main__"):
+        module = PurePath(getattr(sys.modules[module], "__file__", "main")).stem
+    name = cls.kind if getattr(cls, "_states_kind", False) else f"{module}:{cls.__qualname__}"
+    return [name, cls.version, *(base.version for base in cls.__mro__ if _library_version(base) is not None)]
+
+
+def _instance_fields(cls: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+
+
+def _library_version(cls: type) -> Any:
+    return vars(cls).get("version") if is_library(cls.__module__) else None
+
+
+class _Reach:
+    def __init__(self, root: Any, undecorated: bool) -> None:
+        self.parts: dict[str, str] = {}
+        self._root, self._undecorated = root, undecorated
+        self._labels: dict[int, tuple[str, Any]] = {}
+        # A step's package is the lab's even when it has been installed.
+        self._package = root.__module__.partition(".")[0] if undecorated else ""
+
+    def value(self, value: Any) -> Any:
+        return canonical(value, self._other, ordered=True)
+
+    def _is_lab(self, module: str | None) -> bool:
+        return is_lab(module, self._package)
+
+    def _other(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            self._module(value.__name__, None)
+            if self._is_lab(value.__name__):
+                for name in [name for name in sys.modules if name.startswith(f"{value.__name__}.")]:
+                    self._module(name, None)
+            return {"$module": value.__name__}
+        if isinstance(value, FunctionType) and self._is_lab(value.__globals__.get("__name__")):
+            return self._once(value, self._function)
+        if isinstance(value, type) and self._is_lab(value.__module__):
+            version = stated_version(value)
+            return {"$version": version} if version else self._once(value, self._class)
+        if isinstance(value, MethodType):
+            return {"$method": self.value(value.__func__), "of": self.value(value.__self__)}
+        if isinstance(value, functools.partial | functools.partialmethod):
+            return {"$partial": self.value([value.func, value.args, dict(sorted(value.keywords.items()))])}
+        if isinstance(value, property):
+            return {"$property": self.value([value.fget, value.fset])}
+        if isinstance(value, functools.cached_property):
+            return {"$property": self.value(value.func)}
+        if isinstance(value, PurePath | StorePath):
+            return {"$path": str(value)}
+        if isinstance(value, Link):
+            raise NoCanonicalForm(f"{value!r}, which must be passed to the step as an argument")
+        if isinstance(value, _INERT) or type(value) is object:
+            return {"$inert": True}
+        if isinstance(value, dataclasses.Field):
+            return {"$placement": True} if value.metadata.get("placement") else self.value(_default(value))
+        if not isinstance(value, type) and (self._is_lab(type(value).__module__) or is_record(value)):
+            return self._once(value, self._instance)
+        if isinstance(value, SimpleNamespace):
+            return self.value(vars(value))
+        return self._installed(value)
+
+    def _installed(self, value: Any) -> Any:
+        if isinstance(value, UnionType) or typing.get_origin(value) or type(value).__module__ == "typing":
+            return {"$annotation": True}
+        wrapped = None if isinstance(value, type) else getattr(value, "__wrapped__", getattr(value, "pyfunc", None))
+        if wrapped is not None:
+            # A cache, a jit or a dispatcher around a function that may be the lab's.
+            return self.value([wrapped, *getattr(value, "registry", {}).values()])
+        name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+        if not callable(value) or not isinstance(name, str):
+            raise NoCanonicalForm(f"a {type(value).__module__}.{type(value).__qualname__}")
+        form = {"$installed": f"{(getattr(value, '__module__', None) or '').partition('.')[0]}:{name}"}
+        if isinstance(value, type) and _library_version(value) is not None:
+            return {**form, "version": _library_version(value)}
+        if isinstance(value, FunctionType) and "<locals>" in name:
+            return {**form, "closure": self._once(value, lambda function: self.value(_cells(function)))}
+        owner = getattr(value, "__self__", None)
+        return form if owner is None or isinstance(owner, ModuleType) else {**form, "of": self.value(owner)}
+
+    def _once(self, value: Any, describe: Any) -> Any:
+        """Describes an object in a part of its own, so that recursion ends, and returns that part's label."""
+        if id(value) not in self._labels:
+            name = getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
+            label = self._free(_ROOT if value is self._root else name.rpartition("<locals>.")[2])
+            self._labels[id(value)] = (label, value)
+            self.parts[label] = ""
+            self.parts[label] = hash_json(describe(value))
+        return {"$code": self._labels[id(value)][0]}
+
+    def _free(self, label: str, digest: str | None = None) -> str:
+        """`label`, numbered if it already stands for something else."""
+        numbered, number = label, 1
+        while numbered in self.parts and self.parts[numbered] != digest:
+            number += 1
+            numbered = f"{label} #{number}"
+        return numbered
+
+    def _function(self, function: FunctionType) -> Any:
+        if function.__code__.co_filename == "<string>" and function.__name__.startswith("__"):
+            return "generated"
+        node = definition_of(function)
+        without = ("name", "decorator_list") if function is self._root and self._undecorated else ("name",)
+        scope = {name: function.__globals__.get(name, _MISSING) for name in global_names(function.__code__)}
+        scope |= _cells(function)
+        body = node.body if isinstance(node.body, list) else [node.body]
+        chains = sorted({chain for statement in body for chain in dotted_names(statement)})
+        for module, name in imports_in(node, function.__globals__.get("__package__") or ""):
+            self._module(module, name)
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        return {
+            "syntax": hash_syntax(node, without=without),
+            "defaults": self._named(function.__qualname__, "a default argument", defaults),
+            "names": dict(filter(None, (self._binding(function, scope, chain) for chain in chains))),
+        }
+
+    def _binding(self, user: FunctionType, scope: dict[str, Any], chain: tuple[str, ...]) -> tuple[str, Any] | None:
+        value, used = scope.get(chain[0], _MISSING), 1
+        if value is _MISSING or chain[0] in ("__file__", "__name__", "__class__"):
+            return None
+        while used < len(chain) and isinstance(value, ModuleType) and self._is_lab(value.__name__):
+            if not hasattr(value, chain[used]):
+                break
+            value, used = getattr(value, chain[used]), used + 1
+        name = ".".join(chain[:used])
+        form = self._named(user.__qualname__, f"`{name}`", value)
+        if callable(value) or isinstance(value, ModuleType):
+            return name, form
+        label = self._free(name, digest := hash_json(form))
+        self.parts[label] = digest
+        return name, label
+
+    def _named(self, user: str, what: str, value: Any) -> Any:
+        try:
+            return self.value(value)
+        except (NoCanonicalForm, RecursionError) as error:
+            problem = "a value that contains itself" if isinstance(error, RecursionError) else error
+            raise UserError(
+                f"{user} uses {what}, which cannot be part of a key: it holds {problem}. "
+                "Make the value inside the function, pass it as config, or state a version on the step."
+            ) from None
+
+    def _class(self, cls: Any) -> Any:
+        if "_function" in vars(cls):
+            return self.value(cls._function)
+        filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        file = source_file(filename) if filename else None
+        nodes = file.classes(cls.__qualname__) if file else []
+        members = {name: member for name, member in vars(cls).items() if _is_member(name, member)}
+        for node in nodes:
+            # Private names count only if the class's body assigns them: enums and ABCs add their own.
+            assigned = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+            members |= {name: member for name, member in vars(cls).items() if name in assigned and name[:2] != "__"}
+        fields = {field.name: field for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
+        members |= fields
+        if hasattr(cls, "__members__"):
+            members |= {name: member.value for name, member in cls.__members__.items()}
+        for name in getattr(cls, "_fields", ()):
+            members[name] = cls._field_defaults.get(name)
+        for name in ("kind", "stage", "deterministic", "produces", "accepts") if issubclass(cls, Link) else ():
+            members.pop(name, None)
+        return {
+            "decorators": [hash_syntax(*node.decorator_list) for node in nodes],
+            "bases": [self.value(base) for base in cls.__bases__],
+            "fields": [*fields, *getattr(cls, "_fields", ())],
+            "members": {name: self._named(cls.__qualname__, f"`{name}`", members[name]) for name in sorted(members)},
+        }
+
+    def _instance(self, value: Any) -> Any:
+        if is_record(value):
+            state = {field.name: getattr(value, field.name) for field in config_fields(type(value))}
+        else:
+            slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
+            state = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+            state |= getattr(value, "__dict__", {})
+        base = next((base(value) for base in (str, int) if isinstance(value, base)), None)
+        return self.value([type(value), dict(sorted(state.items())), base])
+
+    def _module(self, module: str, name: str | None) -> None:
+        label = f"{module}.{name}" if name else f"module {module}"
+        if label in self.parts or not self._is_lab(module) or not (found := module_slice(module, name)):
+            return
+        self.parts[label], imports = found
+        for imported in imports:
+            self._module(*imported)
+
+
+def _cells(function: FunctionType) -> dict[str, Any]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            cells[name] = cell.cell_contents
+        except ValueError:
+            continue
+    return cells
+
+
+def _default(field: dataclasses.Field[Any]) -> list[Any]:
+    return [one for one in (field.default, field.default_factory) if one is not dataclasses.MISSING]
+
+
+def _is_member(name: str, member: Any) -> bool:
+    """Whether an attribute is the class's own, and not something that Python or a decorator put there."""
+    function = getattr(member, "__func__", member)
+    while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    if isinstance(function, FunctionType):
+        return not function.__code__.co_filename.startswith("<string") and is_lab(function.__globals__.get("__name__"))
+    if isinstance(member, property | functools.cached_property):
+        return True
+    return not name.startswith("_") and not (hasattr(type(member), "__get__") and not callable(member))

@@ -1,0 +1,9 @@
+"""Errors whose message is all that a person needs; the command line prints them without a traceback."""
+
+
+class UserError(Exception):
+    """A mistake in a declaration, an input or a command. The message names the cause and the remedy."""
+
+
+class LeaseLost(Exception):
+    """Another builder took this key over, so this one must stop and cannot commit."""

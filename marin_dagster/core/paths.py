@@ -1,0 +1,279 @@
+"""One path type for local disk and object stores, with the store's only primitive: create-if-absent."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from marin_dagster.core.errors import UserError
+
+_ALIASES = {"gcs": "gs", "s3a": "s3"}
+_S3_LIMITS = {"connect_timeout": 10, "read_timeout": 60, "retries": {"max_attempts": 3, "mode": "standard"}}
+_CREATE_TRIES = 4
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    size: int
+    checksum: str | None = None
+    """The object store's own checksum. Local files have none."""
+
+    @classmethod
+    def of_object(cls, info: dict[str, Any]) -> FileInfo:
+        for field in ("md5Hash", "crc32c", "ETag"):
+            if value := info.get(field):
+                return cls(info["size"], f"{field.lower()}:" + value.strip('"'))
+        return cls(info["size"])
+
+
+class StorePath:
+    """An absolute path on local disk, S3 or GCS. Doubled and trailing slashes cannot occur in it."""
+
+    __slots__ = ("path", "protocol")
+    path: str
+    protocol: str
+
+    def __init__(self, location: str | os.PathLike[str] | StorePath) -> None:
+        if isinstance(location, StorePath):
+            self.protocol, self.path = location.protocol, location.path
+            return
+        text = os.fspath(location)
+        protocol, separator, rest = text.partition("://")
+        if not separator or protocol == "file":
+            self.protocol = "file"
+            self.path = "/" + os.path.normpath(Path(rest or text).expanduser().absolute()).lstrip("/")
+            return
+        self.protocol = _ALIASES.get(protocol.lower(), protocol.lower())
+        self.path = "/".join(part for part in rest.split("/") if part)
+        if self.protocol not in ("s3", "gs") or not self.path:
+            raise UserError(f"Cannot use {text!r}. Give a local path, s3://bucket/prefix or gs://bucket/prefix.")
+
+    def _with(self, path: str) -> StorePath:
+        other = object.__new__(StorePath)
+        other.protocol, other.path = self.protocol, path
+        return other
+
+    def __truediv__(self, relative: str) -> StorePath:
+        parts = [part for part in relative.split("/") if part and part != "."]
+        if ".." in parts:
+            raise UserError(f"{relative!r} leaves {self}. A path inside a folder cannot contain '..'.")
+        return self._with("/".join([self.path.rstrip("/"), *parts]) or "/")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StorePath) and self.url == other.url
+
+    def __hash__(self) -> int:
+        return hash(self.url)
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __repr__(self) -> str:
+        return f"StorePath({self.url!r})"
+
+    def __fspath__(self) -> str:
+        if not self.is_local:
+            raise UserError(f"{self} is not on local disk. Use its open(), read_bytes() or download() methods.")
+        return self.path
+
+    @property
+    def is_local(self) -> bool:
+        return self.protocol == "file"
+
+    @property
+    def local(self) -> Path:
+        return Path(self)
+
+    @property
+    def url(self) -> str:
+        return self.path if self.is_local else f"{self.protocol}://{self.path}"
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> StorePath:
+        return self._with(self.path.rpartition("/")[0] or ("/" if self.is_local else self.path))
+
+    @property
+    def fs(self) -> Any:
+        """The fsspec filesystem that `path` belongs to. Listings are never cached: other writers are at work."""
+        import fsspec
+
+        if self.is_local:
+            return fsspec.filesystem("file", auto_mkdir=True)
+        if self.protocol == "s3":
+            os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+            endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+            return fsspec.filesystem("s3", endpoint_url=endpoint, use_listings_cache=False, config_kwargs=_S3_LIMITS)
+        try:
+            return fsspec.filesystem("gs", use_listings_cache=False, requests_timeout=60)
+        except ImportError:
+            raise UserError(f"{self} needs gcsfs. Install marin-dagster with its `gcs` extra.") from None
+
+    def exists(self) -> bool:
+        return self.local.exists() if self.is_local else bool(self.fs.exists(self.path))
+
+    def open(self, mode: str = "rb") -> IO[Any]:
+        """Opens the file, making its folder when writing. Text is UTF-8."""
+        options: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8"}
+        if not self.is_local:
+            return self.fs.open(self.path, mode, **options)
+        if "r" not in mode:
+            self.parent.mkdir()
+        return open(self.path, mode, **options)  # noqa: PTH123 - planning reads thousands of records
+
+    def mkdir(self) -> None:
+        """Object stores have no folders, so there this does nothing."""
+        if self.is_local:
+            self.local.mkdir(parents=True, exist_ok=True)
+
+    def read_bytes(self) -> bytes:
+        if not self.is_local:
+            return self.fs.cat_file(self.path)
+        with self.open() as file:
+            return file.read()
+
+    def read_text(self) -> str:
+        return self.read_bytes().decode("utf-8")
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        if stop <= start:
+            return b""
+        if not self.is_local:
+            return self.fs.cat_file(self.path, start=start, end=stop)
+        with self.open() as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def write_bytes(self, data: bytes) -> None:
+        """Writes the whole file at once: a reader sees the old bytes or the new ones."""
+        if not self.is_local:
+            self.fs.pipe_file(self.path, data)
+            return
+        with self._staged(data, durable=False) as staged:
+            staged.replace(self.path)
+
+    def write_text(self, text: str) -> None:
+        self.write_bytes(text.encode("utf-8"))
+
+    def create(self, data: bytes) -> bool:
+        """Writes the file unless it exists. Of any number of racing writers, exactly one gets True.
+
+        On an object store, finding `data` already there counts as a win, since the client may have repeated a
+        request whose answer was lost. So racers that must be told apart write distinct bytes.
+        """
+        if not self.is_local:
+            return self._create_object(data)
+        with self._staged(data, durable=True) as staged:
+            try:
+                os.link(staged, self.path)
+            except FileExistsError:
+                return False
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise
+                raise UserError(
+                    f"The file system of {self.parent} has no hard links, which atomic commits need. "
+                    "Put the store on another disk, or name a mounted bucket by its s3:// or gs:// URL."
+                ) from None
+        self.parent.sync()
+        return True
+
+    def _create_object(self, data: bytes) -> bool:
+        tries = 0
+        while True:
+            try:
+                self.fs.pipe_file(self.path, data, mode="create")
+                return True
+            except OSError:
+                # Servers disagree on the error for a lost race, and may refuse both of two writers at once.
+                with contextlib.suppress(FileNotFoundError):
+                    return self.read_bytes() == data
+                tries += 1
+                if tries == _CREATE_TRIES:
+                    raise
+                time.sleep(0.1 * tries)
+
+    @contextlib.contextmanager
+    def _staged(self, data: bytes, *, durable: bool) -> Iterator[Path]:
+        staged = self.parent / f".{uuid.uuid4().hex}.tmp"
+        try:
+            with staged.open("wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield staged.local
+        finally:
+            with contextlib.suppress(OSError):
+                staged.local.unlink()
+
+    def sync(self) -> None:
+        """Forces a local file or folder to disk."""
+        if self.is_local:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def files(self) -> dict[str, FileInfo]:
+        """Every file below this folder, by relative path, in sorted order."""
+        found = {}
+        if self.is_local:
+            for folder, _, names in os.walk(self.path, followlinks=True):
+                for name in names:
+                    file = Path(folder, name)
+                    found[file.relative_to(self.path).as_posix()] = FileInfo(file.stat().st_size)
+        else:
+            for path, info in self.fs.find(self.path, detail=True).items():
+                if path.startswith(self.path + "/") and not path.endswith("/"):
+                    found[path[len(self.path) + 1 :]] = FileInfo.of_object(info)
+        return dict(sorted(found.items()))
+
+    def upload(self, source: str | os.PathLike[str]) -> None:
+        """Copies a local file, or a folder's files, to this path."""
+        source = Path(source)
+        if source.is_dir():
+            for relative in StorePath(source).files():
+                (self / relative).upload(source / relative)
+        elif self.is_local:
+            self.parent.mkdir()
+            shutil.copyfile(source, self.path)
+        else:
+            self.fs.put_file(str(source), self.path)
+
+    def download(self, target: str | os.PathLike[str]) -> None:
+        """Copies this file, or this folder's files, to a local path."""
+        target = Path(target)
+        if self.is_local:
+            StorePath(target).upload(self.path)
+        elif files := self.files():
+            for relative in files:
+                (self / relative)._fetch(target / relative)
+        else:
+            self._fetch(target)
+
+    def _fetch(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.fs.get_file(self.path, str(target))
+
+    def list(self) -> list[str]:
+        """The sorted names directly inside this folder; none if it does not exist."""
+        try:
+            if self.is_local:
+                return sorted(os.listdir(self.path))  # noqa: PTH208
+            paths = (path.rstrip("/") for path in self.fs.ls(self.path, detail=False))
+            return sorted(path.rpartition("/")[2] for path in paths if path != self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []

@@ -1,0 +1,76 @@
+"""Config values that are known only once an upstream step has been built."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from marin_dagster.core.errors import UserError
+from marin_dagster.core.fields import Link, links_of
+
+if TYPE_CHECKING:
+    from marin_dagster.core.artifact import Artifact
+    from marin_dagster.core.steps import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Reference(Link, ABC):
+    step: Step
+
+    @abstractmethod
+    def declared(self) -> list[Any]:
+        """What was asked of `step`, as config values."""
+
+    def __bool__(self) -> bool:
+        raise UserError(
+            f"A result of {self.step.name!r} is not known while steps are being declared, so it cannot be tested. "
+            "Use .map(function) to compute with it."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ResultReference(Reference):
+    """A value in a step's result. The key holds the value itself, exactly as if it had been typed there."""
+
+    path: tuple[str | int, ...]
+    functions: tuple[Callable[[Any], Any], ...] = ()
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        """A reference to `function(value)`, for example `fit.result("width").map(GrugMoe.may_recipe)`."""
+        return replace(self, functions=(*self.functions, function))
+
+    def declared(self) -> list[Any]:
+        return [self.path, self.functions]
+
+    def read(self, artifact: Artifact) -> Any:
+        value: Any = artifact.result
+        for part in self.path:
+            try:
+                value = value[part]
+            except (KeyError, IndexError, TypeError):
+                there = f"It has {', '.join(map(repr, value)) or 'nothing'}" if isinstance(value, dict) else f"{value=}"
+                raise UserError(f"The result of {self.step.name!r} has no {part!r}. {there}.") from None
+        for function in self.functions:
+            value = function(value)
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class ChildReference(Reference):
+    """An artifact that a step commits while it runs, such as a checkpoint. It is an input like any other."""
+
+    label: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.step.name}/{self.label}"
+
+    def declared(self) -> list[Any]:
+        return [self.label]
+
+
+def has_references(config: Any) -> bool:
+    """Whether a dataclass still holds a value that waits for an upstream result, and so cannot be validated."""
+    return any(isinstance(link, ResultReference) for link in links_of(config))

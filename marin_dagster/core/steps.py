@@ -1,0 +1,113 @@
+"""The step: a frozen declaration of one piece of work."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, dataclass_transform
+
+from marin_dagster.core.artifact import Artifact
+from marin_dagster.core.errors import UserError
+from marin_dagster.core.fields import Link, links_in, links_of, placement
+from marin_dagster.core.names import check_name
+from marin_dagster.core.references import ChildReference, Reference, ResultReference, has_references
+
+if TYPE_CHECKING:
+    from marin_dagster.core.context import Context, Output
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, eq_default=False)
+class _Declaration(Link, ABC):
+    """Makes each subclass a frozen dataclass that compares by identity, so that steps can be dict keys."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+
+
+class Step(_Declaration):
+    """Subclass this with config fields and a `build` method to make a kind of step.
+
+    Every field is in the key unless it is declared with `placement`. A field may hold other steps, which become
+    this step's inputs. A lab's own kind is keyed by the lab code that it reaches, unless it states a `version`.
+    """
+
+    kind: ClassVar[str]
+    """Defaults to the class's name in snake case."""
+    version: ClassVar[int | str | None] = None
+    """Raise it whenever the same config would give another result."""
+    stage: ClassVar[str] = "custom"
+    """The asset's group in Dagster."""
+    deterministic: ClassVar[bool] = False
+    """Whether one key always gives one digest."""
+    produces: ClassVar[str] = "files"
+    accepts: ClassVar[Mapping[str, str]] = {}
+    """For each field named here, what its inputs must produce."""
+
+    name: str = dataclasses.field(kw_only=False, metadata={"placement": True})
+    compute: str = placement("default")
+    """The name of the compute profile that the job runs on."""
+    retries: int = placement(0)
+    description: str | None = placement(None)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "kind" not in vars(cls):
+            cls.kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+            cls._states_kind = False
+        else:
+            cls._states_kind = True
+
+    _states_kind: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        if not isinstance(self.retries, int) or self.retries < 0:
+            raise UserError(f"{self.name}: retries must be a whole number, 0 or more, not {self.retries!r}.")
+        for field, wanted in self.accepts.items():
+            for link in links_in(getattr(self, field)):
+                if isinstance(link, Step | Artifact) and link.produces != wanted:
+                    hint = f" If it writes that format, declare produces={wanted!r}." * (link.produces == "files")
+                    raise UserError(
+                        f"{self.name}: `{field}` takes {wanted}, but {link.name!r} produces {link.produces}.{hint}"
+                    )
+        if not has_references(self):
+            self.check()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def check(self) -> None:
+        """Raises `UserError` for a bad config. It runs at declaration, or once every reference has its value."""
+
+    @abstractmethod
+    def build(self, ctx: Context) -> Output | Mapping[str, Any] | None:
+        """Writes files under `ctx.out`. A mapping that it returns is short for `Output(result=mapping)`."""
+
+    @functools.cached_property
+    def parents(self) -> tuple[Step, ...]:
+        """The steps whose artifacts or results this one uses."""
+        steps = (link.step if isinstance(link, Reference) else link for link in links_of(self))
+        return tuple({step: None for step in steps if isinstance(step, Step)})
+
+    @property
+    def summary(self) -> str:
+        """The step's description, else the first paragraph of its kind's docstring."""
+        doc = inspect.cleandoc(type(self).__doc__ or "")
+        generated = doc.startswith(f"{type(self).__name__}(")
+        return self.description or ("" if generated else " ".join(doc.partition("\n\n")[0].split()))
+
+    def result(self, *path: str | int) -> Any:
+        """A config value for later steps: what this step's result will hold at `path`."""
+        return ResultReference(self, path)
+
+    def child(self, label: str) -> Any:
+        """An input for later steps: the artifact that this step commits under `label` while it runs."""
+        return ChildReference(self, label)
+
+
+Input: TypeAlias = Step | Artifact

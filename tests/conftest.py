@@ -1,0 +1,101 @@
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from marin_dagster import launch
+from marin_dagster.core import Store
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keeps tests away from the user's own store and caches. Workers inherit the folder, and so share compilations."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        home = os.environ["MARIN_HOME"] = tempfile.mkdtemp(prefix="marin-dagster-home-")
+        config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    for name in ("MARIN_PREFIX", "MARIN_NAMESPACE", "DAGSTER_HOME"):
+        os.environ.pop(name, None)
+    os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def build(store):
+    """Builds a step and its ancestors in this process."""
+    return lambda step: launch.build(step, store, inline=True)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the public test data is not beside the checkout")
+    return folder
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """The environment that points S3 clients at a real MinIO on loopback."""
+    program = shutil.which("minio", path=f"{os.environ['PATH']}:{ROOT}/.venv/servers/bin")
+    if not program:
+        pytest.fail("minio is not installed; `make test-integration` installs it")
+    address = f"127.0.0.1:{free_port()}"
+    settings = {
+        "MINIO_ROOT_USER": "testkey",
+        "MINIO_ROOT_PASSWORD": "testsecret",
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+    }
+    command = [program, "server", "--quiet", "--address", address, str(tmp_path_factory.mktemp("minio"))]
+    with subprocess.Popen(command, env={**os.environ, **settings}, stdout=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(600):
+                try:
+                    urllib.request.urlopen(f"http://{address}/minio/health/cluster", timeout=5).close()
+                    break
+                except OSError:
+                    assert server.poll() is None, "minio exited"
+                    time.sleep(0.1)
+            yield {
+                "AWS_ENDPOINT_URL": f"http://{address}",
+                "AWS_ACCESS_KEY_ID": "testkey",
+                "AWS_SECRET_ACCESS_KEY": "testsecret",
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_REGION": "us-east-1",
+                "AWS_EC2_METADATA_DISABLED": "true",
+            }
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def s3_store(minio, monkeypatch):
+    for name, value in minio.items():
+        monkeypatch.setenv(name, value)
+    bucket = f"test-{uuid.uuid4().hex[:12]}"
+    store = Store(f"s3://{bucket}/lab/store")
+    store.root.fs.mkdir(bucket)
+    return store
