@@ -1,0 +1,203 @@
+"""Finds everything that a task's scores depend on, and hashes it.
+
+Definitions count by their merged settings, so comments, layout and locations are not in the key. Python helpers and
+data files count by their bytes, hub datasets by their commit, and the harness itself by its version.
+"""
+
+import ast
+import datetime
+import importlib.metadata
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from marin_dagster.core import Files, HubFiles, Source, UserError
+from marin_dagster.core.sources import SourceFile
+from marin_dagster.evals.definitions import Definition, Function, resolve, stock_folder
+from marin_dagster.evals.summary import digest_of
+
+FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
+_SUFFIXES = {".csv": "csv", ".parquet": "parquet", ".txt": "text", ".arrow": "arrow"}
+_LOCATION_KEYS = ("data_files", "data_dir", "revision", "cache_dir", "token", "trust_remote_code")
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """Where one task's items are: `files` by split, a dataset `folder`, or the `hub`. `options` are for `datasets`."""
+
+    options: dict[str, Any]
+    format: str | None = None
+    files: dict[str, list[Files]] = field(default_factory=dict)
+    folder: Files | None = None
+    hub: HubFiles | None = None
+
+    def listing(self, split: str) -> list[SourceFile]:
+        return [file for source in self.files[split] for file in source.listing]
+
+    def format_of(self, split: str) -> str:
+        suffixes = Path(self.listing(split)[0].name.lower()).suffixes
+        return self.format or next((_SUFFIXES[suffix] for suffix in suffixes if suffix in _SUFFIXES), "json")
+
+    def sources(self) -> list[Source]:
+        wholes = [source for source in (self.folder, self.hub) if source]
+        return [*wholes, *(source for sources in self.files.values() for source in sources)]
+
+    def identity(self) -> list[Any]:
+        files = {name: [self.format_of(name), *(file.checksum for file in self.listing(name))] for name in self.files}
+        return [files, *(source and source.identity() for source in (self.folder, self.hub))]
+
+
+@dataclass(frozen=True)
+class ObservedTask:
+    definitions: tuple[Definition, ...]
+    data: dict[str, TaskData]  # by task name
+    sources: tuple[Source, ...]  # all data and Python files
+    identity: str
+    details: dict[str, str]  # the identity of each part, so that a plan can say which changed
+
+
+def observe_task(task: str, data: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> ObservedTask:
+    definitions = resolve(task, overrides)
+    leaves = [leaf for definition in definitions for leaf in definition.leaves()]
+    if data is not None and len(leaves) > 1:
+        raise UserError(
+            f"{task} stands for {len(leaves)} tasks, which cannot share one set of data files. "
+            f"Name each by itself, such as {leaves[0].name!r}."
+        )
+    hubs: dict[tuple[str, str], HubFiles] = {}  # MMLU's 57 tasks need one look at the hub.
+    found = {leaf.name: _data(leaf, data, hubs) for leaf in leaves}
+    helpers: list[Source] = []
+    version = importlib.metadata.version("lm_eval")
+    details = {"lm-eval version": version}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Definition):
+            if value.members:
+                return [plain(value.config), plain(value.members)]
+            source = found[value.name]
+            settings = {key: item for key, item in value.config.items() if not key.startswith("dataset_")}
+            form = [plain(settings), plain(source.options)]
+            details[f"{value.name} definition"] = digest_of(form)[:12]
+            return [*form, source.identity()]
+        if isinstance(value, Function):
+            paths = sorted(_python_files(value))
+            helpers.extend([Files(*paths).observe()] if paths else [])
+            return {"!function": [value.reference, helpers[-1].identity() if paths else None]}
+        if isinstance(value, Mapping):
+            # lm-eval reads the values of a mapping of choices in the order they were written.
+            choices = value.get("doc_to_choice")
+            ordered = {"doc_to_choice": list(choices.items())} if isinstance(choices, Mapping) else {}
+            return {str(key): plain(item) for key, item in {**value, **ordered}.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, datetime.date):
+            return {"!date": value.isoformat()}
+        raise UserError(f"{task}: {value!r} cannot be part of a task. Use plain values, and `!function` in its YAML.")
+
+    identity = digest_of([version, plain(definitions)])
+    sources = tuple(dict.fromkeys([*helpers, *(source for each in found.values() for source in each.sources())]))
+    for source in sources:
+        details |= source.details()
+    return ObservedTask(tuple(definitions), found, sources, identity, details)
+
+
+def module_file(function: Function) -> Path | None:
+    """The file beside the YAML that defines the function, where lm-eval looks first."""
+    path = function.folder / f"{function.reference.rpartition('.')[0].replace('.', '/')}.py"
+    return path if path.is_file() else None
+
+
+def _data(task: Definition, given: Mapping[str, Any] | None, hubs: dict[tuple[str, str], HubFiles]) -> TaskData:
+    config = task.config
+    if config.get("unsafe_code"):
+        raise UserError(f"{task.name} runs the code that the model writes, and there is no sandbox. Leave it out.")
+    if "class" in config:
+        raise UserError(f"{task.name} is a Python class, so its data cannot be put in the key. Define it in YAML.")
+    if given is not None:
+        return TaskData({}, files=_splits(given, task))
+
+    remedy = f"Give it local files: HarnessTask({task.name!r}, data={{'test': FILE}})."
+    path, stated = config.get("dataset_path"), config.get("dataset_kwargs") or {}
+    if config.get("custom_dataset") or not isinstance(path, str) or not isinstance(stated, dict):
+        raise UserError(f"{task.name} names no dataset, or loads one in Python, so the key cannot cover it. {remedy}")
+    if path in FILE_FORMATS:
+        if not stated.get("data_files") and not stated.get("data_dir"):
+            raise UserError(f"{task.name} has dataset_path: {path}, but no dataset_kwargs.data_files. {remedy}")
+        options = {key: value for key, value in stated.items() if key not in _LOCATION_KEYS}
+        return TaskData(
+            options, format=path, files=_splits(stated.get("data_files") or ".", task, stated.get("data_dir"))
+        )
+
+    options = {key: value for key, value in stated.items() if key not in _LOCATION_KEYS[2:]}
+    if "://" in str(options.get("data_files")):
+        raise UserError(f"{task.name} takes files from outside its dataset, so the key cannot cover them. {remedy}")
+    options["name"] = config.get("dataset_name")
+    is_stock = task.folder.is_relative_to(stock_folder())
+    if folder := next((place for place in (task.folder / path, Path(path)) if not is_stock and place.is_dir()), None):
+        return TaskData(options, folder=Files(str(folder)).observe())
+    repo = (path, str(stated.get("revision") or "main"))
+    if repo not in hubs:
+        try:
+            hubs[repo] = HubFiles(path, revision=repo[1], repo_type="dataset").observe()
+        except UserError as error:
+            raise UserError(f"The data of {task.name} cannot be found. {error} {remedy}") from None
+    return TaskData(options, hub=hubs[repo])
+
+
+def _splits(files: Any, task: Definition, folder: str | None = None) -> dict[str, list[Files]]:
+    splits = {}
+    for split, locations in (files if isinstance(files, Mapping) else {"train": files}).items():
+        locations = locations if isinstance(locations, list) else [locations]
+        if not locations:
+            raise UserError(f"The {split} data of {task.name} is an empty list. Name one or more files.")
+        try:
+            splits[str(split)] = [Files(str(Path(folder, name)) if folder else name).observe() for name in locations]
+        except UserError as error:
+            raise UserError(f"The {split} data of {task.name}: {error}") from None
+    return splits
+
+
+def _python_files(function: Function) -> set[Path]:
+    """The function's file, and the files near it that it imports, however indirectly."""
+    module = function.reference.rpartition(".")[0]
+    start, root = module_file(function), function.folder
+    if start is None:
+        if module.partition(".")[0] == "lm_eval":
+            return set()
+        try:
+            spec = importlib.util.find_spec(module)
+        except (ImportError, ValueError):
+            spec = None
+        if spec is None or not spec.has_location or spec.origin is None:
+            raise UserError(f"`!function {function.reference}` has no module in {function.folder}. Put one there.")
+        start = Path(spec.origin)
+        root = start.parents[module.count(".") + (start.name == "__init__.py")]
+
+    files, waiting = set(), [start]
+    while waiting:
+        if (path := waiting.pop()) in files:
+            continue
+        files.add(path)
+        for name in _imports(path):
+            for stem in (folder / name.replace(".", "/") for folder in (path.parent, root)):
+                waiting += [file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()]
+    return files
+
+
+def _imports(path: Path) -> list[str]:
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except SyntaxError as error:
+        raise UserError(f"{path}, line {error.lineno}: {error.msg}. Fix the task's Python file.") from None
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = [node.module] if node.module else []
+            names += base + [".".join([*base, alias.name]) for alias in node.names]
+    return names

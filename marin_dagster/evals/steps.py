@@ -1,0 +1,194 @@
+"""The evaluation steps. Each imports its heavy half only when it is built."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from marin_dagster.core import Artifact, Context, Files, HubFiles, Input, Output, Step, Stored, UserError, placement
+from marin_dagster.evals.tasks import HarnessTask
+
+Model = Input | Files | HubFiles | str | os.PathLike[str]
+Task = Input | HarnessTask | str | os.PathLike[str]
+
+HUB_MODEL_FILES = ("*.json", "*.safetensors")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_TASK_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+
+
+class Score(Step):
+    """The log-probability of every token of every record in a JSON Lines file.
+
+    A record has `text`, which is conditioned on BOS (else EOS), or `tokens`, of which the first is context.
+    """
+
+    kind: ClassVar[str] = "score"
+    version: ClassVar[int] = 1
+    stage: ClassVar[str] = "evals"
+    deterministic: ClassVar[bool] = False  # Rounding differs between devices.
+    accepts: ClassVar = {"model": "checkpoint"}
+    produces: ClassVar[str] = "files"
+
+    model: Model
+    source: Files | str | os.PathLike[str]
+    batch_tokens: int = placement(4096)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", _as_model(self.model))
+        if isinstance(self.source, str | os.PathLike):
+            object.__setattr__(self, "source", Files(os.fspath(self.source)))
+        super().__post_init__()
+
+    def check(self) -> None:
+        _check_whole(self, "batch_tokens", least=1)
+
+    def build(self, ctx: Context) -> Output:
+        from marin_dagster.evals.scoring import score_records
+
+        return score_records(self, ctx)
+
+
+class Evaluate(Step):
+    """Bits per byte on held-out domains and scores on lm-eval tasks, with standard errors.
+
+    A task is a step that produces one, the name of a stock lm-eval task, the path of a task's YAML file, or a
+    `HarnessTask`. `max_bytes` caps the text scored in each domain, and `limit` the items of each task.
+    """
+
+    kind: ClassVar[str] = "evaluate"
+    version: ClassVar[int] = 1
+    stage: ClassVar[str] = "evals"
+    deterministic: ClassVar[bool] = False  # Rounding differs between devices.
+    accepts: ClassVar = {"model": "checkpoint", "domains": "documents", "tasks": "task"}
+    produces: ClassVar[str] = "scores"
+
+    model: Model
+    domains: Mapping[str, Input] = field(default_factory=dict)
+    tasks: Sequence[Task] = ()
+    limit: int | None = None
+    max_bytes: int | None = None
+    seed: int = 0
+    batch_tokens: int = placement(4096)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", _as_model(self.model))
+        tasks: Any = self.tasks
+        if isinstance(tasks, str | os.PathLike | Step | Artifact | Stored | HarnessTask):
+            tasks = [tasks]
+        if isinstance(tasks, list | tuple):
+            tasks = tuple(HarnessTask(task) if isinstance(task, str | os.PathLike) else task for task in tasks)
+        object.__setattr__(self, "tasks", tasks)
+        super().__post_init__()
+
+    def check(self) -> None:
+        if not self.domains and not self.tasks:
+            raise UserError(
+                f"{self.name} has nothing to evaluate. Give it domains={{label: documents}} or tasks=[...]."
+            )
+        if not isinstance(self.tasks, tuple) or not all(isinstance(t, Input | HarnessTask) for t in self.tasks):
+            raise UserError(f"{self.name}: tasks must be a list of task names, YAML paths, HarnessTasks or steps.")
+        if self.domains:
+            _check_domains(self.name, self.domains)
+        _check_whole(self, "limit", least=1, optional=True)
+        _check_whole(self, "max_bytes", least=4, optional=True)
+        _check_whole(self, "seed", least=0)
+        _check_whole(self, "batch_tokens", least=1)
+
+    def build(self, ctx: Context) -> Output:
+        from marin_dagster.evals.evaluation import evaluate
+
+        return evaluate(self, ctx)
+
+
+class Unigram(Step):
+    """Bits per byte of a smoothed unigram model of the training mixture: the score to beat.
+
+    It scores the same tokens and bytes as an `Evaluate` with the same `domains` and `max_bytes`.
+    """
+
+    kind: ClassVar[str] = "unigram"
+    version: ClassVar[int] = 1
+    stage: ClassVar[str] = "evals"
+    deterministic: ClassVar[bool] = True
+    accepts: ClassVar = {"data": "tokens", "domains": "documents"}
+    produces: ClassVar[str] = "scores"
+
+    data: Mapping[Input, float]
+    domains: Mapping[str, Input]
+    max_bytes: int | None = None
+
+    def check(self) -> None:
+        weights = list(self.data.values()) if isinstance(self.data, Mapping) else []
+        if not all(isinstance(w, int | float) and 0 <= w < math.inf for w in weights) or not any(weights):
+            raise UserError(
+                f"{self.name}: data must be {{tokens step: weight}}, with no weight below 0 and at least one above."
+            )
+        _check_domains(self.name, self.domains)
+        _check_whole(self, "max_bytes", least=4, optional=True)
+
+    def build(self, ctx: Context) -> Output:
+        from marin_dagster.evals.unigram import score_unigram
+
+        return score_unigram(self, ctx)
+
+
+class HeldOutTask(Step):
+    """A multiple-choice lm-eval task made from held-out text: pick a passage's true continuation among four."""
+
+    kind: ClassVar[str] = "held-out-task"
+    version: ClassVar[int] = 1
+    stage: ClassVar[str] = "evals"
+    deterministic: ClassVar[bool] = True
+    accepts: ClassVar = {"domains": "documents"}
+    produces: ClassVar[str] = "task"
+
+    domains: Mapping[str, Input]
+    task: str = "held_out_continuation"
+    items: int = 200
+    seed: int = 0
+
+    def check(self) -> None:
+        _check_domains(self.name, self.domains)
+        if not isinstance(self.task, str) or not _TASK_NAME.fullmatch(self.task) or self.task == "bpb":
+            raise UserError(
+                f"{self.name}: {self.task!r} cannot name a task. Start with a letter, go on with letters, digits, "
+                "'_' and '-', and avoid 'bpb'."
+            )
+        _check_whole(self, "items", least=4)
+        _check_whole(self, "seed", least=0)
+
+    def build(self, ctx: Context) -> Output:
+        from marin_dagster.evals.held_out import write_task
+
+        return write_task(self, ctx)
+
+
+def _as_model(model: Model) -> Model:
+    """A string names a folder if there is one, or if it could not be a hub id."""
+    if isinstance(model, os.PathLike):
+        return Files(os.fspath(model))
+    if isinstance(model, str):
+        on_hub = _HUB_ID.fullmatch(model) and not Path(model).exists()
+        return HubFiles(model, patterns=HUB_MODEL_FILES) if on_hub else Files(model)
+    return model
+
+
+def _check_domains(name: str, domains: Mapping[str, Input]) -> None:
+    if not isinstance(domains, Mapping) or not domains:
+        raise UserError(f"{name}: domains must be a dict of one or more labels to steps, such as {{'web': web}}.")
+    for label, documents in domains.items():
+        if not isinstance(label, str) or not label or not isinstance(documents, Input):
+            raise UserError(f"{name}: each domain needs a text label and a step that produces documents: {label!r}.")
+        if label == "macro":
+            raise UserError(f"{name}: 'macro' is the mean over domains, so no domain can have that label. Rename it.")
+
+
+def _check_whole(step: Step, name: str, *, least: int, optional: bool = False) -> None:
+    value = getattr(step, name)
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= least or value % 1:
+        raise UserError(f"{step.name}: {name} must be a whole number of at least {least}, not {value!r}.")

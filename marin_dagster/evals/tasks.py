@@ -1,0 +1,81 @@
+"""An lm-eval task as outside data: its definition, its Python and its data are all in the key."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from marin_dagster.core import Source, UserError
+
+if TYPE_CHECKING:
+    from marin_dagster.evals.observed import ObservedTask
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class HarnessTask(Source):
+    """A stock lm-eval task, group or tag by name, or the path of a YAML file.
+
+    `data` maps splits to files that replace the task's own data. `overrides` replaces keys of its definition, such
+    as `num_fewshot`; `generation_kwargs` is merged.
+    """
+
+    task: Location
+    _: KW_ONLY
+    data: Mapping[str, Location | Sequence[Location]] | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    observed: "ObservedTask | None" = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.task, str | os.PathLike) or not os.fspath(self.task):
+            raise UserError(
+                f"{self.task!r} is not a task. Give the name of an lm-eval task or the path of a YAML file."
+            )
+        task = os.fspath(self.task)
+        is_file = isinstance(self.task, os.PathLike) or task.lower().endswith((".yaml", ".yml")) or os.sep in task
+        object.__setattr__(self, "task", _absolute(task) if is_file else task)
+        if not isinstance(self.overrides, Mapping):
+            raise UserError(f"{task}: overrides must be a dict, such as {{'num_fewshot': 0}}.")
+        if self.data is None:
+            return
+        if not isinstance(self.data, Mapping) or not self.data:
+            raise UserError(f"{task}: data must be a dict of splits to files, such as {{'test': 'test.jsonl'}}.")
+        data = {
+            split: [_absolute(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+            for split, files in self.data.items()
+        }
+        object.__setattr__(self, "data", data)
+
+    def __hash__(self) -> int:
+        return hash(self.task)
+
+    def __str__(self) -> str:
+        return os.fspath(self.task)
+
+    def observe(self) -> Self:
+        from marin_dagster.evals.observed import observe_task
+
+        return replace(self, observed=observe_task(os.fspath(self.task), self.data, self.overrides))
+
+    def identity(self) -> str:
+        return self.contents.identity
+
+    def details(self) -> dict[str, str]:
+        return self.contents.details
+
+    def check_unchanged(self) -> None:
+        for source in self.contents.sources:
+            source.check_unchanged()
+
+    @property
+    def contents(self) -> "ObservedTask":
+        observed = self.observed or self.observe().observed
+        assert observed is not None
+        return observed
+
+
+def _absolute(location: Location) -> str:
+    text = os.fspath(location)
+    return text if "://" in text else str(Path(text).expanduser().absolute())
