@@ -102,13 +102,10 @@ def kvstore(folder: StorePath) -> dict[str, Any]:
     """Tensorstore's address for a folder, with the same S3 settings as the rest of the store."""
     if folder.is_local:
         return {"driver": "file", "path": f"{folder.local}/"}
-    scheme, _, location = folder.url.partition("://")
-    bucket, _, prefix = location.partition("/")
+    bucket, _, prefix = folder.path.partition("/")
     address: dict[str, Any] = {"bucket": bucket, "path": f"{prefix}/"}
-    if scheme in ("gs", "gcs"):
+    if folder.protocol == "gs":
         return {"driver": "gcs", **address}
-    if scheme not in ("s3", "s3a"):
-        raise UserError(f"Checkpoints cannot be kept at {folder.url}. Use a local, s3:// or gs:// store.")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     if endpoint:

@@ -68,11 +68,11 @@ def write_checkpoint(
 
 
 def load_checkpoint(artifact: Artifact) -> Checkpoint:
-    """Loads the model onto the first device. The optimiser's state is not read."""
+    """Loads the model onto the default device. The optimiser's state is not read."""
     header = _read_header(artifact)
     config = ModelConfig.from_json(header["model"])
     skeleton = eqx.filter_eval_shape(config.init, key=jax.random.key(0))
-    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    device = jax.device_put(0).sharding
     return Checkpoint(
         model=with_arrays(skeleton, read_arrays(artifact.path / "model", named_arrays(skeleton), device)),
         tokenizer=TextTokenizer.load(artifact.path / "tokenizer"),

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from marin_dagster.core import Artifact, Context, Input, Output, Step, UserError, has_references, placement
+from marin_dagster.core import Artifact, Context, Input, Output, Step, UserError, placement
+from marin_dagster.core.fields import links_in
+from marin_dagster.core.references import ChildReference
 from marin_dagster.models import ModelConfig
 from marin_dagster.training import heuristics
 from marin_dagster.training.heuristics import RunSize
@@ -11,10 +13,16 @@ from marin_dagster.training.optimizers import MuonH, Optimizer
 from marin_dagster.training.validation import require_count, require_number
 
 COMPUTE_DTYPES = ("float32", "bfloat16")
+_INPUTS = (Step, Artifact, ChildReference)
 
 
 def checkpoint_label(step: int) -> str:
     return f"step-{step:06d}"
+
+
+def _known(*values: Any) -> bool:
+    """Whether none of the values waits for an upstream result."""
+    return next(links_in(values), None) is None
 
 
 class Train(Step):
@@ -44,7 +52,7 @@ class Train(Step):
     log_every: int = placement(10)  # Steps between waits for the device. Every step gets its row of metrics.
 
     def __post_init__(self) -> None:
-        if isinstance(self.data, Step | Artifact):
+        if isinstance(self.data, _INPUTS):
             object.__setattr__(self, "data", {self.data: 1.0})
         super().__post_init__()
 
@@ -81,7 +89,7 @@ class Train(Step):
     @property
     def tokens_per_step(self) -> int:
         self._require_known(self.model)
-        return self.sequences_per_step * int(self.model.seq_len)
+        return self.sequences_per_step * self.model.seq_len
 
     @property
     def steps(self) -> int:
@@ -107,7 +115,7 @@ class Train(Step):
     def checkpoint(self, step: int) -> Any:
         """The checkpoint after `step` steps, as another step's input. The last one is this step itself."""
         require_count(self._setting("checkpoint step"), step)
-        if not has_references([self.model, self.tokens, self.batch_size]):
+        if _known(self.model, self.tokens, self.batch_size):
             if step > self.steps:
                 raise UserError(f"{self.name} ends at step {self.steps:,}, so it has no checkpoint at step {step:,}.")
             if step == self.steps:
@@ -120,7 +128,7 @@ class Train(Step):
         return run_training(self, ctx)
 
     def _check_data(self) -> None:
-        if not isinstance(self.data, Mapping) or not all(isinstance(cache, Step | Artifact) for cache in self.data):
+        if not isinstance(self.data, Mapping) or not all(isinstance(cache, _INPUTS) for cache in self.data):
             raise UserError(
                 f"{self._setting('data')} must be one Tokenize step, or a dict from such steps to their weights."
             )
@@ -142,7 +150,7 @@ class Train(Step):
                 require_number(self._setting(field), interval, "a number above 0, or None", lambda value: value > 0)
 
     def _require_known(self, *values: Any) -> None:
-        if has_references(list(values)):
+        if not _known(*values):
             raise UserError(f"The size of {self.name} depends on an upstream result. Build its inputs first.")
 
     def _setting(self, field: str) -> str:

@@ -39,7 +39,7 @@ class Trainer:
     def __init__(self, config: ModelConfig, optimizer: Optimizer, size: RunSize, dtype: str, mesh: Mesh) -> None:
         self._config = config
         self._dtype = jnp.dtype(dtype)
-        self._batch_shape = (size.tokens_per_step // int(config.seq_len), int(config.seq_len))
+        self._batch_shape = (size.tokens_per_step // config.seq_len, config.seq_len)
         self._batch_sharding = NamedSharding(mesh, PartitionSpec("data"))
         self.state_sharding = NamedSharding(mesh, PartitionSpec())
 
