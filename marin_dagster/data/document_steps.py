@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from marin_dagster.core import Artifact, Context, Files, Input, Output, Step, UserError, placement
+from marin_dagster.core import Artifact, Context, Files, Input, Output, Step, Stored, UserError, placement
 
 FORMATS = ("text", "jsonl", "parquet")
 
@@ -36,7 +36,7 @@ class Ingest(Step):
         if isinstance(locations, list | tuple):
             if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
                 raise UserError(f"{self.name}: source must name files, folders, globs or URLs, not {self.source!r}.")
-            object.__setattr__(self, "source", Files(*map(os.fspath, locations)))
+            object.__setattr__(self, "source", Files(*locations))
         super().__post_init__()
 
     def check(self) -> None:
@@ -141,7 +141,7 @@ class Holdout(Step):
 
 def as_inputs(value: Input | Sequence[Input]) -> Sequence[Input]:
     """Lets one input stand for a list of one."""
-    return (value,) if isinstance(value, Step | Artifact) else value
+    return (value,) if isinstance(value, Step | Artifact | Stored) else value
 
 
 def require_inputs(step: Step, field: str) -> None:

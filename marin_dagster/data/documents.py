@@ -9,9 +9,10 @@ import json
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +20,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from marin_dagster.core import Artifact, Output, StorePath, UserError
+from marin_dagster.core import Artifact, Context, Output, StorePath, UserError
+from marin_dagster.data.records import canonical_json
 
 # Both count uncompressed bytes. A row group is the most that a reader or writer holds at once.
 SHARD_BYTES = 256 << 20
 ROW_GROUP_BYTES = 4 << 20
+# Reporting progress costs more than copying a short row.
+PROGRESS_ROWS = 256
 _SAMPLES = 3
 _SAMPLE_CHARACTERS = 400
 
@@ -36,10 +40,6 @@ class Row(NamedTuple):
     text: str
     extra: str
 
-    @classmethod
-    def of(cls, text: str, source_id: str, extra: str = "{}") -> "Row":
-        return cls(xxhash.xxh3_128_hexdigest(text.encode()), source_id, text, extra)
-
 
 def read_documents(artifact: Artifact) -> Iterator[dict[str, Any]]:
     """Streams `id`, `source_id` and `text` in stored order, and `extra` (a dict) where the input had other fields."""
@@ -48,6 +48,37 @@ def read_documents(artifact: Artifact) -> Iterator[dict[str, Any]]:
         if row.extra != "{}":
             document["extra"] = json.loads(row.extra)
         yield document
+
+
+def write_documents(ctx: Context, documents: Iterable[Mapping[str, Any]]) -> Output:
+    """The output of a lab's own step that produces documents. Each has `text`, and may have `source_id` and `extra`."""
+
+    def rows() -> Iterator[Row | str]:
+        for number, document in enumerate(documents, 1):
+            text = document.get("text") if isinstance(document, Mapping) else None
+            if not isinstance(text, str):
+                raise UserError(f"{ctx.name}: document {number} has no string under 'text'. Yield {{'text': ...}}.")
+            yield kept(text, str(document.get("source_id", number)), canonical_json(document.get("extra", {})))
+
+    output = dataset_output([write_rows(ctx.out, rows())])
+    if output.result["documents"] == 0:
+        raise UserError(f"{ctx.name} wrote no documents. Check what it filters out.")
+    return output
+
+
+def kept(text: str, source_id: str, extra: str = "{}") -> Row | str:
+    """The row for a new text, or the reason why it is left out."""
+    if not text or text.isspace():
+        return "blank"
+    return Row(xxhash.xxh3_128_hexdigest(text.encode()), source_id, text, extra)
+
+
+def rows_with_progress(ctx: Context, datasets: Sequence[Artifact]) -> Iterator[Row]:
+    total = sum(dataset.result["documents"] for dataset in datasets)
+    for done, row in enumerate(chain.from_iterable(map(read_rows, datasets)), 1):
+        yield row
+        if done % PROGRESS_ROWS == 0 or done == total:
+            ctx.progress(done, total, unit="documents")
 
 
 def read_rows(artifact: Artifact) -> Iterator[Row]:
@@ -66,7 +97,7 @@ def read_ids(artifact: Artifact) -> Iterator[list[str]]:
 def shards(artifact: Artifact) -> list[StorePath]:
     names = sorted(name for name in artifact.files if re.fullmatch(r"documents/[^/]+\.parquet", name))
     if not names:
-        raise UserError(f"{artifact.name} holds no documents/*.parquet. Use a step that produces documents, as Ingest.")
+        raise UserError(f"{artifact.name} holds no documents/*.parquet. Write them with Ingest or write_documents.")
     return [artifact.path / name for name in names]
 
 
@@ -81,7 +112,9 @@ def row_groups(shard: StorePath, columns: Sequence[str]) -> Iterator[pa.Table]:
 # pa.array() imports pandas, which takes longer than the rest of a small job. These two wrap buffers instead.
 def string_array(values: Sequence[bytes]) -> pa.Array:
     offsets = np.cumsum([0, *map(len, values)], dtype=np.int64)
-    return pa.Array.from_buffers(pa.large_string(), len(values), [None, *map(pa.py_buffer, (offsets, b"".join(values)))])
+    return pa.Array.from_buffers(
+        pa.large_string(), len(values), [None, *map(pa.py_buffer, (offsets, b"".join(values)))]
+    )
 
 
 def integer_array(values: Sequence[int]) -> pa.Array:

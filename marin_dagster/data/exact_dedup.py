@@ -1,13 +1,13 @@
 """Drops documents whose text came earlier. Only ids are compared, so text is streamed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
 import polars as pl
 
 from marin_dagster.core import Artifact, Context, Output
-from marin_dagster.data.documents import Row, dataset_output, read_ids, read_rows, write_rows
+from marin_dagster.data.documents import dataset_output, read_ids, rows_with_progress, write_rows
 
 # Larger inputs take several passes over their ids, each on one slice of the id space.
 IDS_PER_PASS = 10_000_000
@@ -15,13 +15,8 @@ IDS_PER_PASS = 10_000_000
 
 def drop_duplicates(ctx: Context, datasets: Sequence[Artifact]) -> Output:
     first = _first_occurrences(datasets)
-
-    def rows() -> Iterator[Row | str]:
-        for position, row in enumerate(chain.from_iterable(map(read_rows, datasets))):
-            yield row if first[position] else "duplicate"
-            ctx.progress(position + 1, len(first), unit="documents")
-
-    return dataset_output([write_rows(ctx.out, rows())])
+    rows = (row if keep else "duplicate" for row, keep in zip(rows_with_progress(ctx, datasets), first, strict=True))
+    return dataset_output([write_rows(ctx.out, rows)])
 
 
 def _first_occurrences(datasets: Sequence[Artifact]) -> np.ndarray:

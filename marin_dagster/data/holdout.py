@@ -5,12 +5,10 @@ import heapq
 from collections.abc import Iterator
 
 from marin_dagster.core import Artifact, Context, Output, UserError
-from marin_dagster.data.documents import Row, dataset_output, read_ids, read_rows, write_rows
+from marin_dagster.data.documents import Row, dataset_output, read_ids, rows_with_progress, write_rows
 
 
-def hold_out(
-    ctx: Context, documents: Artifact, *, part: str, fraction: float, seed: int, min_documents: int
-) -> Output:
+def hold_out(ctx: Context, documents: Artifact, *, part: str, fraction: float, seed: int, min_documents: int) -> Output:
     def rank(document_id: str) -> int:
         return int.from_bytes(hashlib.blake2b(f"{seed}/{document_id}".encode(), digest_size=8).digest(), "little")
 
@@ -36,9 +34,8 @@ def hold_out(
         )
 
     def rows() -> Iterator[Row | str]:
-        for done, row in enumerate(read_rows(documents), 1):
+        for row in rows_with_progress(ctx, [documents]):
             side = "validation" if rank(row.id) < cutoff else "train"
             yield row if side == part else side
-            ctx.progress(done, total, unit="documents")
 
     return dataset_output([write_rows(ctx.out, rows())])

@@ -9,8 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from marin_dagster.core import Context, Output, SourceFile, StorePath, UserError
-from marin_dagster.data.documents import Row, Written, dataset_output, write_rows
+from marin_dagster.core import Context, Output, StorePath, UserError
+from marin_dagster.core.sources import SourceFile
+from marin_dagster.data.documents import PROGRESS_ROWS, Row, Written, dataset_output, kept, write_rows
 from marin_dagster.data.readers import ReadOptions, open_reader
 from marin_dagster.data.records import canonical_json
 
@@ -74,12 +75,9 @@ def _run_task(
     def rows() -> Iterator[Row | str]:
         for name, url in task:
             reader = open_reader(StorePath(url), name, options)
-            for document in reader.documents():
-                if not document.text or document.text.isspace():
-                    yield "blank"
-                else:
-                    yield Row.of(document.text, document.id, canonical_json(document.metadata))
-                if report:
+            for done, document in enumerate(reader.documents()):
+                yield kept(document.text, document.id, canonical_json(document.metadata))
+                if report and done % PROGRESS_ROWS == 0:
                     report(counts["files"], counts["records"] + reader.records)
             if reader.records == 0:
                 print(f"{url} holds no records.")

@@ -29,7 +29,7 @@ class MachineText(Step):
     domain: Literal["code", "docstrings", "packages"]
 
     def build(self, ctx: Context) -> Output:
-        from marin_dagster.data.documents import Row, dataset_output, write_rows
+        from marin_dagster.data.documents import Row, dataset_output, kept, write_rows
 
         extract = {"code": _code, "docstrings": _docstrings, "packages": _description}[self.domain]
 
@@ -42,7 +42,7 @@ class MachineText(Step):
                     yield "unreadable"
                     continue
                 for number, piece in enumerate(split_text([text], _DOCUMENT_BYTES), 1):
-                    yield Row.of(piece, f"{file.name}#{number}") if piece.strip() else "blank"
+                    yield kept(piece, f"{file.name}#{number}")
                 ctx.progress(done, len(self.source.listing), unit="files")
 
         output = dataset_output([write_rows(ctx.out, rows())])

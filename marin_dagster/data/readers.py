@@ -86,7 +86,8 @@ class TextReader(_Strict):
 class StrictJsonlReader(_Strict, JsonlReader):
     def read_file(self, filepath: str) -> Iterator[Document]:
         with self.data_folder.open(filepath, "rb") as file:
-            for self.position, line in enumerate(lines(text_chunks(file, self.path.url, self.options.encoding)), 1):
+            for line in lines(text_chunks(file, self.path.url, self.options.encoding)):
+                self.position += 1
                 # Joined files have a byte-order mark at each seam, and DOS tools end a file with Ctrl-Z.
                 if line := line.strip("\ufeff\x1a \t"):
                     try:

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 _ABSENT = object()
+_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"))
 _TYPE_NAMES = {type(None): "null", bool: "true or false", int: "a number", float: "a number", dict: "an object"}
 
 
@@ -38,7 +39,7 @@ def split_record(record: Any, text_field: str, id_field: str) -> tuple[str, str 
 
 
 def canonical_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+    return _ENCODER.encode(value)
 
 
 def _take(fields: dict[str, Any], name: str) -> Any:

@@ -153,7 +153,9 @@ class TextTokenizer:
     def _marker_id(self, token: str) -> int:
         index = self._backend.token_to_id(token)
         if index is None:
-            raise UserError(f"{token!r} is not in the tokenizer's vocabulary, so it cannot be BOS or EOS. Name another.")
+            raise UserError(
+                f"{token!r} is not in the tokenizer's vocabulary, so it cannot be BOS or EOS. Name another."
+            )
         return int(index)
 
     def _plain_definition(self) -> dict[str, Any]:

@@ -1,0 +1,170 @@
+import datetime
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from marin_dagster.core import StorePath, UserError
+from marin_dagster.data import decoding
+from marin_dagster.data.readers import ReadOptions, open_reader
+from marin_dagster.data.splitting import split_text
+
+RECORDS = [{"text": "naïve\u2028café", "n": 1}, {"text": "two\r\nlines 😀", "n": 2}, {"text": "三", "n": 3}]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+CLEAN = JSONL.encode()
+
+
+def parquet(table):
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer)
+    return buffer.getvalue()
+
+
+PARQUET = parquet(pa.Table.from_pylist(RECORDS))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, data, **options):
+        (tmp_path / name).write_bytes(data)
+        reader = open_reader(StorePath(str(tmp_path / name)), "file", ReadOptions(**options))
+        return [(document.id, document.text, document.metadata) for document in reader.documents()]
+
+    return read
+
+
+FORMS = {
+    "clean.jsonl": CLEAN,
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "joined-boms.jsonl": JSONL.replace("\n", "\n\ufeff").encode(),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16le.jsonl": JSONL.encode("utf-16-le"),
+    "utf16be.jsonl": JSONL.encode("utf-16-be"),
+    "utf32.jsonl": JSONL.encode("utf-32"),
+    "crlf.jsonl": CLEAN.replace(b"\n", b"\r\n"),
+    "cr.jsonl": CLEAN.replace(b"\n", b"\r"),
+    "blank-lines.jsonl": b"\n" + CLEAN.replace(b"\n", b"\n \t\n"),
+    "no-last-newline.jsonl": CLEAN.rstrip(),
+    "case.jsonl": CLEAN.replace(b'"text"', b'"Text"'),
+    "UPPER.JSONL.GZ": gzip.compress(CLEAN),
+    "members.json.gz": gzip.compress(CLEAN[:20]) + gzip.compress(CLEAN[20:]),
+    "frames.jsonl.zst": zstandard.compress(CLEAN[:20]) + zstandard.compress(CLEAN[20:]),
+    "skippable.jsonl.zst": b"\x50\x2a\x4d\x18\x02\x00\x00\x00xx" + zstandard.compress(CLEAN),
+    "utf16.jsonl.zst": zstandard.compress(JSONL.encode("utf-16")),
+    "gzip-inside.jsonl": gzip.compress(CLEAN),
+    "unpacked-already.jsonl.gz": CLEAN,
+    "part-00000": CLEAN,
+    "[odd] name*.jsonl": CLEAN,
+    "table.parquet": PARQUET,
+    "table.parquet.gz": gzip.compress(PARQUET),
+    "table.parquet.gzip": PARQUET,
+    "table": PARQUET,
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_reads_as_the_clean_file(read, name):
+    assert read(name, FORMS[name]) == [(f"file:{r['n']}", r["text"], {"n": r["n"]}) for r in RECORDS]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_files_read_alike_across_block_boundaries(read, monkeypatch, encoding, newline):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 7)
+    text = "Première ligne 😀\n\nsecond line\n" * 200
+    assert read("a.txt", text.replace("\n", newline).encode(encoding)) == [("file", text, {})]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl.gz", gzip.compress(CLEAN)),
+        ("a.jsonl.zst", zstandard.compress(CLEAN)),
+        ("a.txt.gz", gzip.compress(b"plain words\n" * 9)),
+        ("a.txt.zst", zstandard.compress(b"plain words\n" * 9)),
+        ("a.parquet.zst", zstandard.compress(PARQUET)),
+        ("a.parquet", PARQUET),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_cut_at_any_byte_fails(read, name, data):
+    for length in range(len(data)):
+        with pytest.raises(UserError, match=rf"{name}.*cut short"):
+            read(name, data[:length])
+
+
+BAD = {
+    "cut.jsonl": (CLEAN[:-4], "line 3: invalid JSON"),
+    "junk.jsonl": (b"\n" + CLEAN + b"{'text': 1}\n", "line 5: invalid JSON at column 2"),
+    "missing.jsonl": (CLEAN + b'{"body": "x"}', r"line 4: no field 'text' among \['body'\]"),
+    "null.jsonl": (b'{"text": null}', "line 1: 'text' is null"),
+    "number.jsonl": (b'{"text": 7}', "line 1: 'text' is a number"),
+    "list.jsonl": (b'{"text": ["a"]}', "line 1: 'text' is a list"),
+    "string.jsonl": (b'"a"', "line 1: the record is a string"),
+    "two-cases.jsonl": (b'{"Text": "a", "TEXT": "b"}', "line 1: both 'Text' and 'TEXT'"),
+    "surrogate.jsonl": (b'{"text": "\\ud83d"}', "line 1: .* half of a character"),
+    "deep.jsonl": (b'{"text": "a", "x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "line 1: .* nested too deeply"),
+    "array.json": (json.dumps(RECORDS, indent=1).encode(), "line 1: this is a JSON array"),
+    "latin1.txt": ("one\ntwo\ncafé au lait".encode("latin-1"), "line 3: byte 0xe9 is not valid utf-8"),
+    "half.txt": ("one\n三".encode()[:-1], "line 2: byte 0xe4"),
+    "odd-utf16.txt": ("one\ntwo".encode("utf-16")[:-1], "line 2: .* not valid utf-16"),
+    "checksum.jsonl.gz": (gzip.compress(CLEAN)[:-8] + bytes(8), "gzip data is corrupt"),
+    "trailing.jsonl.zst": (zstandard.compress(CLEAN) + b"rubbish", "zstd data is corrupt"),
+    "program": (b"\x7fELF\x02\x01\x01" + bytes(60), "line 1: a zero byte"),
+    "table.csv": (b"id,text\n1,a\n", "CSV is not supported"),
+    "page.html.gz": (gzip.compress(b"<p>a</p>"), "HTML is not supported"),
+    "crawl": (b"WARC/1.0\r\n", "WARC is not supported"),
+    "paper.txt": (b"%PDF-1.7\n", "PDF is not supported"),
+    "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    "null.parquet": (parquet(pa.table({"text": ["a", None]})), "row 2: 'text' is null"),
+    "bytes.parquet": (parquet(pa.table({"text": [b"a", b"\xff"]})), "row 2: 'text' is not UTF-8"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_input_names_the_file_the_place_and_the_cause(read, name):
+    data, message = BAD[name]
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(name, data)
+
+
+def test_the_remedies_in_error_messages_work(read):
+    assert read("a.txt", "café".encode("cp1252"), encoding="cp1252") == [("file", "café", {})]
+    assert read("a.html", b"<p>a</p>", format="text") == [("file", "<p>a</p>", {})]
+    assert read("a.jsonl", b'{"body": "a", "url": "u"}', text_field="body", id_field="url") == [("u", "a", {})]
+    with pytest.raises(UserError, match="no field 'ur1'"):
+        read("a.jsonl", b'{"text": "a", "url": "u"}', id_field="ur1")
+
+
+def test_ids_of_any_type_become_strings(read):
+    lines = [f'{{"text": "a", "id": {value}}}' for value in (0, 7.0, 2**70 + 1, '"007"', "null", "NaN")]
+    ids = [row[0] for row in read("a.jsonl", "\n".join(lines).encode())]
+    assert ids == ["0", "7", str(2**70 + 1), "007", "file:5", "file:6"]
+
+
+def test_parquet_values_become_json(read):
+    table = pa.table({"text": ["é".encode()], "id": [b"k"], "raw": [b"\xff"], "day": [datetime.date(2024, 2, 1)]})
+    assert read("a.parquet", parquet(table)) == [("k", "é", {"raw": {"base64": "/w=="}, "day": "2024-02-01"})]
+
+
+def test_splitting_prefers_blank_lines_and_numbers_the_pieces(read):
+    text = "first one\n\nsecond\nthird line here\nend"
+    pieces = [("file#1", "first one\n\n", {}), ("file#2", "second\nthird line here\n", {}), ("file#3", "end", {})]
+    assert read("a.txt", text.encode(), split_bytes=24) == pieces
+    assert read("a.jsonl", json.dumps({"id": "file", "text": text}).encode(), split_bytes=24) == pieces
+    assert read("a.txt", b"short", split_bytes=24) == [("file", "short", {})]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.text("a \né三😀", max_size=40), max_size=6), st.integers(4, 30))
+def test_splitting_loses_nothing_and_ignores_chunking(chunks, limit):
+    pieces = list(split_text(chunks, limit))
+    assert "".join(pieces) == "".join(chunks)
+    assert all(len(piece.encode()) <= limit for piece in pieces)
+    assert pieces == list(split_text(["".join(chunks)], limit))
