@@ -3,9 +3,10 @@
 The (token, expert) pairs are sorted by expert and cut into blocks that each belong to one expert. A loop runs over
 the blocks that exist, so an expert with no tokens costs nothing and only one expert's weights are in hand at a time.
 
-The sorted rows are not padded. An expert's last block runs on into the next expert's rows: what it writes there is
-overwritten, because blocks run in order, and the backward pass gives those rows zero weight. Rows move by gathers
-only, so every sum has a fixed order.
+The sorted rows are not padded. An expert's last block runs on into the next expert's rows and gives them zero
+weight; what it saves for those rows is overwritten, because blocks run in order. That order also fixes every sum.
+Each block adds its results straight into the output, which on CPU is faster than gathering from a
+[tokens·active, width] buffer afterwards, and saves that buffer.
 """
 
 import math
@@ -64,7 +65,6 @@ def _block_size(rows: int, experts: int) -> int:
 
 class _Layout(NamedTuple):
     pair: Array  # [rows + block] sorted row -> index into the flattened [tokens, active]
-    row: Array  # [tokens, active] -> sorted row
     blocks: Array  # [] how many of the entries below are real
     expert: Array  # [most blocks]
     start: Array  # [most blocks] first sorted row
@@ -75,7 +75,6 @@ def _layout(chosen: Array, experts: int, block: int) -> _Layout:
     rows = chosen.size
     index = jnp.arange(rows, dtype=jnp.int32)
     sorted_experts, pair = lax.sort((chosen.reshape(-1).astype(jnp.int32), index), num_keys=1, is_stable=True)
-    row = jnp.zeros_like(index).at[pair].set(index, unique_indices=True)
     edges = jnp.searchsorted(sorted_experts, jnp.arange(experts + 1, dtype=jnp.int32))
     counts = (jnp.diff(edges) + block - 1) // block
     ends = jnp.cumsum(counts)
@@ -83,22 +82,29 @@ def _layout(chosen: Array, experts: int, block: int) -> _Layout:
     expert = jnp.minimum(jnp.sum(ids[:, None] >= ends[None, :], axis=1), experts - 1)
     start = edges[expert] + (ids - (ends - counts)[expert]) * block
     size = edges[expert + 1] - start
-    return _Layout(jnp.pad(pair, (0, block)), row.reshape(chosen.shape), ends[-1], expert, start, size)
+    return _Layout(jnp.pad(pair, (0, block)), ends[-1], expert, start, size)
 
 
 def _matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b.astype(a.dtype), preferred_element_type=jnp.float32)
 
 
+def _block_rows(layout: _Layout, weights: Array, i: Array, block: int) -> tuple[Array, Array, Array]:
+    """Block i's pairs, their tokens, and their weights as a column."""
+    pair = lax.dynamic_slice_in_dim(layout.pair, layout.start[i], block)
+    weight = jnp.where(jnp.arange(block) < layout.size[i], _take(weights.reshape(-1), pair), 0)
+    return pair, pair // weights.shape[1], weight[:, None].astype(jnp.float32)
+
+
 def _take(rows: Array, index: Array) -> Array:
     return rows.at[index].get(mode="promise_in_bounds")
 
 
-def _write(buffer: Array, rows: Array, start: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(buffer, rows.astype(buffer.dtype), start, axis=0)
+def _add_rows(total: Array, rows: Array, index: Array) -> Array:
+    return total.at[index].add(rows, mode="promise_in_bounds")
 
 
-def _add(total: Array, term: Array, expert: Array) -> Array:
+def _add_expert(total: Array, term: Array, expert: Array) -> Array:
     return lax.dynamic_update_index_in_dim(total, total[expert] + term, expert, axis=0)
 
 
@@ -110,59 +116,53 @@ def _experts(block: int, x: Array, chosen: Array, weights: Array, gate: Array, u
 def _forward(
     block: int, x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array
 ) -> tuple[Array, tuple]:
-    experts, width, expert_width = gate.shape
-    active = chosen.shape[1]
-    layout = _layout(chosen, experts, block)
+    layout = _layout(chosen, len(gate), block)
 
-    def run_block(i: Array, buffers: tuple[Array, ...]) -> tuple[Array, ...]:
+    def run_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        out, all_gated, all_lifted = carry
         expert, start = layout.expert[i], layout.start[i]
-        inputs = _take(x, lax.dynamic_slice_in_dim(layout.pair, start, block) // active)
+        _, token, weight = _block_rows(layout, weights, i, block)
+        inputs = _take(x, token)
         gated, lifted = _matmul(inputs, gate[expert]), _matmul(inputs, up[expert])
-        outputs = _matmul((jax.nn.silu(gated) * lifted).astype(x.dtype), down[expert])
-        return tuple(_write(buffer, rows, start) for buffer, rows in zip(buffers, (gated, lifted, outputs), strict=True))
+        hidden = (jax.nn.silu(gated) * lifted * weight).astype(x.dtype)
+        return (
+            _add_rows(out, _matmul(hidden, down[expert]), token),
+            lax.dynamic_update_slice_in_dim(all_gated, gated.astype(x.dtype), start, axis=0),
+            lax.dynamic_update_slice_in_dim(all_lifted, lifted.astype(x.dtype), start, axis=0),
+        )
 
-    empty = tuple(jnp.zeros((len(layout.pair), size), x.dtype) for size in (expert_width, expert_width, width))
-    gated, lifted, outputs = lax.fori_loop(0, layout.blocks, run_block, empty)
-    combined = sum(_take(outputs, layout.row[:, k]) * weights[:, k, None].astype(jnp.float32) for k in range(active))
-    return jnp.asarray(combined, x.dtype), (layout, x, weights, gate, up, down, gated, lifted)
+    saved = jnp.zeros((len(layout.pair), gate.shape[2]), x.dtype)
+    out, gated, lifted = lax.fori_loop(0, layout.blocks, run_block, (jnp.zeros(x.shape, jnp.float32), saved, saved))
+    return out.astype(x.dtype), (layout, x, weights, gate, up, down, gated, lifted)
 
 
-def _backward(block: int, saved: tuple, d_combined: Array) -> tuple:
+def _backward(block: int, saved: tuple, d_out: Array) -> tuple:
     layout, x, weights, gate, up, down, all_gated, all_lifted = saved
-    active = weights.shape[1]
 
     def run_block(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        d_inputs, d_weights, d_gate, d_up, d_down = carry
+        d_x, d_weights, d_gate, d_up, d_down = carry
         expert, start = layout.expert[i], layout.start[i]
-        pair = lax.dynamic_slice_in_dim(layout.pair, start, block)
-        weight = jnp.where(jnp.arange(block) < layout.size[i], _take(weights.reshape(-1), pair), 0)[:, None]
-        inputs, d_outputs = _take(x, pair // active), _take(d_combined, pair // active)
+        pair, token, weight = _block_rows(layout, weights, i, block)
+        inputs, d_outputs = _take(x, token), _take(d_out, token)
         gated = lax.dynamic_slice_in_dim(all_gated, start, block).astype(jnp.float32)
         lifted = lax.dynamic_slice_in_dim(all_lifted, start, block).astype(jnp.float32)
 
         hidden, pull_back = jax.vjp(lambda g, u: jax.nn.silu(g) * u, gated, lifted)
-        # The routing weight is applied after this product, which then also yields the weight's own gradient
-        # without the experts' outputs having been saved.
-        d_hidden = _matmul(d_outputs, down[expert].T)
-        d_gated, d_lifted = (d.astype(x.dtype) for d in pull_back(d_hidden * weight))
+        d_weighted = _matmul(d_outputs, down[expert].T)
+        d_weight = jnp.where(jnp.arange(block) < layout.size[i], jnp.sum(d_weighted * hidden, axis=1), 0)
+        d_gated, d_lifted = (d.astype(x.dtype) for d in pull_back(d_weighted * weight))
         return (
-            _write(d_inputs, _matmul(d_gated, gate[expert].T) + _matmul(d_lifted, up[expert].T), start),
-            _write(d_weights, jnp.sum(d_hidden * hidden, axis=1), start),
-            _add(d_gate, _matmul(inputs.T, d_gated), expert),
-            _add(d_up, _matmul(inputs.T, d_lifted), expert),
-            _add(d_down, _matmul((hidden * weight).astype(x.dtype).T, d_outputs), expert),
+            _add_rows(d_x, _matmul(d_gated, gate[expert].T) + _matmul(d_lifted, up[expert].T), token),
+            _add_rows(d_weights, d_weight, pair),
+            _add_expert(d_gate, _matmul(inputs.T, d_gated), expert),
+            _add_expert(d_up, _matmul(inputs.T, d_lifted), expert),
+            _add_expert(d_down, _matmul((hidden * weight).astype(x.dtype).T, d_outputs), expert),
         )
 
-    rows = len(layout.pair)
-    empty = (
-        jnp.zeros((rows, x.shape[1]), x.dtype),
-        jnp.zeros(rows, weights.dtype),
-        *(jnp.zeros(w.shape, jnp.float32) for w in (gate, up, down)),
-    )
-    d_inputs, d_weights, d_gate, d_up, d_down = lax.fori_loop(0, layout.blocks, run_block, empty)
-    d_x = jnp.asarray(sum(_take(d_inputs, layout.row[:, k]).astype(jnp.float32) for k in range(active)), x.dtype)
-    d_experts = (d_gate.astype(gate.dtype), d_up.astype(up.dtype), d_down.astype(down.dtype))
-    return d_x, None, _take(d_weights, layout.row), *d_experts
+    primals = (x, weights.reshape(-1), gate, up, down)
+    totals = lax.fori_loop(0, layout.blocks, run_block, tuple(jnp.zeros(p.shape, jnp.float32) for p in primals))
+    d_x, d_weights, *d_experts = (total.astype(p.dtype) for total, p in zip(totals, primals, strict=True))
+    return d_x, None, d_weights.reshape(weights.shape), *d_experts
 
 
 _experts.defvjp(_forward, _backward)

@@ -6,7 +6,7 @@ import enum
 import functools
 import importlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from marin_dagster.core import UserError, has_references
@@ -34,13 +34,17 @@ class ModelConfig(abc.ABC):
 
     def __post_init__(self) -> None:
         cls = type(self)
-        if undeclared := [name for name in inspect.get_annotations(cls) if name not in cls.__dataclass_fields__]:
+        if "__dataclass_fields__" not in vars(cls) and (undeclared := list(inspect.get_annotations(cls))):
             raise UserError(
                 f"{cls.__name__}.{undeclared[0]} is not a dataclass field, so it would not count in keys or be saved. "
                 f"Put @dataclass(frozen=True, kw_only=True) above {cls.__name__}."
             )
-        if not has_references(self):
-            self._require_whole("vocab_size", "seq_len", "width")
+        if has_references(self):
+            return
+        self._require_whole("vocab_size", "seq_len", "width")
+        for field in dataclasses.fields(self):
+            if not isinstance(value := getattr(self, field.name), Hashable):
+                raise _unsaveable(value, f"{cls.__name__}.{field.name}")
 
     @abc.abstractmethod
     def init(self, *, key: "jax.Array") -> "LanguageModel":
@@ -98,7 +102,11 @@ def _encode(value: Any, where: str) -> Any:
         names = [field.name for field in dataclasses.fields(value) if field.init]
         fields = {name: _encode(getattr(value, name), f"{where}.{name}") for name in names}
         return {"type": _class_path(type(value)), "fields": fields}
-    raise UserError(
+    raise _unsaveable(value, where)
+
+
+def _unsaveable(value: Any, where: str) -> UserError:
+    return UserError(
         f"{where} holds a {type(value).__name__}, which a model config cannot save. "
         "Use None, a bool, a number, a string, an enum, a tuple or a frozen dataclass."
     )

@@ -1,4 +1,4 @@
-"""The GrugMoE model: its layers stacked along a `layer` axis and scanned, so that one layer is compiled."""
+"""The GrugMoE model. Its layers are stacked along a `layer` axis and scanned."""
 
 import math
 import zlib
@@ -29,6 +29,7 @@ _GROUPS = {
 }
 _CONSTANT_INIT = {"gain": 1.0, "head_gate": 0.0, "router_bias": 0.0}
 _SMALL_WEIGHT = 2**21  # Entries.
+_UNROLLED_LAYERS = 4  # Up to here, unrolling adds little to compilation and takes about 15% off a step on CPU.
 
 
 def _blank(**sizes: int) -> NamedArray:
@@ -89,7 +90,9 @@ class GrugMoeModel(LanguageModel):
         normals = _truncated_normals(key, {name: shapes[name] for name in shapes if name not in constants})
         std = config.init_std or 0.5 / config.width**0.5
         return blank.map_weights(
-            lambda name, _: std * normals[name] if name in normals else jnp.full(shapes[name], constants[name], "float32")
+            lambda name, _: (
+                std * normals[name] if name in normals else jnp.full(shapes[name], constants[name], "float32")
+            )
         )
 
     def weights(self) -> dict[str, Any]:
@@ -110,7 +113,8 @@ class GrugMoeModel(LanguageModel):
             return layer(hax.auto_sharded(x), segment_ids, is_long.array, config, training)
 
         is_long = hax.named(jnp.asarray([config.is_long(i) for i in range(config.layers)]), ("layer",))
-        x, balance = hax.scan(run_layer, "layer")(x, self.layers, is_long)
+        unroll = config.layers if config.layers <= _UNROLLED_LAYERS else 1
+        x, balance = hax.scan(run_layer, "layer", unroll=unroll)(x, self.layers, is_long)
         hidden = self.final_norm(x, config).array
         if balance is None:
             return hidden, Aux({})

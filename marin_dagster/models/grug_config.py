@@ -1,7 +1,7 @@
 """GrugMoE's sizes, variants and costs. Imports no JAX."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self
 
 from marin_dagster.core import UserError, has_references
@@ -77,12 +77,12 @@ class GrugMoe(ModelConfig):
     @classmethod
     def may_recipe(cls, width: int, **overrides: Any) -> Self:
         """Marin's recipe of May 2026: partial key offset, RoPE in every layer, length 4,096."""
-        return cls(**{**_marin_sizes(width), "seq_len": 4096, "pko": True, "long_rope": True, **overrides})
+        return cls._with({**_marin_sizes(width), "seq_len": 4096, "pko": True, "long_rope": True}, overrides)
 
     @classmethod
     def july_recipe(cls, width: int, **overrides: Any) -> Self:
         """Marin's recipe of July 2026: no key offset, no RoPE in long layers, z-loss, length 8,192."""
-        return cls(**{**_marin_sizes(width), "seq_len": 8192, "z_loss": 1e-4, **overrides})
+        return cls._with({**_marin_sizes(width), "seq_len": 8192, "z_loss": 1e-4}, overrides)
 
     @classmethod
     def cpu(cls, width: int = 64, **overrides: Any) -> Self:
@@ -103,7 +103,14 @@ class GrugMoe(ModelConfig):
             "window": 64,
             "z_loss": 1e-4,
         }
-        return cls(**{**sizes, **overrides})
+        return cls._with(sizes, overrides)
+
+    @classmethod
+    def _with(cls, recipe: dict[str, Any], overrides: dict[str, Any]) -> Self:
+        names = [field.name for field in fields(cls)]
+        if unknown := sorted(overrides.keys() - names):
+            raise UserError(f"{cls.__name__} has no field {unknown[0]}. Its fields are {', '.join(names)}.")
+        return cls(**recipe | overrides)
 
     def init(self, *, key: "jax.Array") -> "LanguageModel":
         from marin_dagster.models.grug import GrugMoeModel

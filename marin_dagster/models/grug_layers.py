@@ -21,8 +21,26 @@ from marin_kernels import attention, expert_mlp
 Blank = Callable[..., NamedArray]
 
 
+@jax.custom_vjp
+def _matmul(rows: Array, weight: Array) -> Array:
+    return rows @ weight.astype(rows.dtype)
+
+
+def _matmul_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    """Autodiff would compute (d_outᵀ·rows)ᵀ, whose transposed copies cost a tenth of a step or more on CPU."""
+    rows, weight = saved
+    d_weight = jax.lax.dot_general(rows, d_out, (((0,), (0,)), ((), ())), preferred_element_type=weight.dtype)
+    return d_out @ weight.astype(rows.dtype).T, d_weight
+
+
+_matmul.defvjp(lambda rows, weight: (_matmul(rows, weight), (rows, weight)), _matmul_backward)
+
+
 def _project(x: NamedArray, weight: NamedArray) -> NamedArray:
-    return hax.dot(x, weight.astype(x.dtype), axis=weight.axis_names[0])
+    """Contracts the last axis of `x` with the first of `weight`."""
+    *leading, size = x.array.shape
+    out = _matmul(x.array.reshape(-1, size), weight.array).reshape(*leading, -1)
+    return hax.auto_sharded(hax.named(out, (*x.axis_names[:-1], weight.axis_names[1])))
 
 
 def _rms(x: Array, eps: float) -> Array:
