@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
-from typing import BinaryIO
+from typing import IO
 
 import zstandard
 
@@ -32,7 +32,7 @@ def compression(head: bytes) -> str | None:
     return "zstd" if head.startswith(b"\x28\xb5\x2f\xfd") or skippable_frame else None
 
 
-def blocks(file: BinaryIO) -> Iterator[bytes]:
+def blocks(file: IO[bytes]) -> Iterator[bytes]:
     """The file's bytes, decompressed. It never seeks, so it works on any stream."""
     head = file.read(4)
     raw = chain([head], iter(partial(file.read, _BLOCK_BYTES), b""))
@@ -74,7 +74,7 @@ def detect_encoding(head: bytes, fallback: str | None) -> str:
     return "utf-8"
 
 
-def text_chunks(file: BinaryIO, where: str, encoding: str | None) -> Iterator[str]:
+def text_chunks(file: IO[bytes], where: str, encoding: str | None) -> Iterator[str]:
     """The file's text, with no byte-order mark and with "\\n" for every kind of line end."""
     line = 1
     try:

@@ -113,7 +113,9 @@ class Holdout(Step):
     ) -> tuple["Holdout", "Holdout"]:
         """Both sides, named `<name>-train` and `<name>-validation`. `rest` is placement, such as `compute`."""
         shared = {"documents": documents, "fraction": fraction, "seed": seed, "min_documents": min_documents, **rest}
-        return cls(f"{name}-train", part="train", **shared), cls(f"{name}-validation", part="validation", **shared)
+        return cls(name=f"{name}-train", part="train", **shared), cls(
+            name=f"{name}-validation", part="validation", **shared
+        )
 
     def check(self) -> None:
         if self.part not in ("train", "validation"):

@@ -62,7 +62,9 @@ def _tasks(files: Sequence[SourceFile], workers: int) -> list[Task]:
         if size >= target or (workers > 1 and size + file.size / 2 > target):
             tasks.append([])
             size = 0
-        tasks[-1].append((file.name, file.path.url))
+        # A file's name may become a source_id, and need not be valid UTF-8.
+        name = file.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+        tasks[-1].append((name, file.path.url))
         size += file.size
     return tasks
 
@@ -70,7 +72,7 @@ def _tasks(files: Sequence[SourceFile], workers: int) -> list[Task]:
 def _run_task(
     out: str, options: ReadOptions, number: int, task: Task, report: Callable[[int, int], None] | None = None
 ) -> tuple[Written, Counter[str]]:
-    counts = Counter(files=0, records=0)
+    counts = Counter(files=0, empty_files=0, records=0)
 
     def rows() -> Iterator[Row | str]:
         for name, url in task:
@@ -80,7 +82,8 @@ def _run_task(
                 if report and done % PROGRESS_ROWS == 0:
                     report(counts["files"], counts["records"] + reader.records)
             if reader.records == 0:
-                print(f"{url} holds no records.")
+                print(f"{name} holds no records.")  # Spark leaves such files, but so does a failed export.
+                counts["empty_files"] += 1
             counts.update(files=1, records=reader.records)
 
     return write_rows(StorePath(out), rows(), task=number), counts

@@ -57,9 +57,9 @@ def machine_corpus() -> dict[str, Step]:
     modules = Files(str(Path(sysconfig.get_path("stdlib")) / "[a-z]*.py"))
     packages = Files(str(_site_packages() / "*.dist-info" / "METADATA"))
     return {
-        "code": MachineText("quickstart/code-raw", source=modules, domain="code"),
-        "docstrings": MachineText("quickstart/docstrings-raw", source=modules, domain="docstrings"),
-        "packages": MachineText("quickstart/packages-raw", source=packages, domain="packages"),
+        "code": MachineText(name="quickstart/code-raw", source=modules, domain="code"),
+        "docstrings": MachineText(name="quickstart/docstrings-raw", source=modules, domain="docstrings"),
+        "packages": MachineText(name="quickstart/packages-raw", source=packages, domain="packages"),
     }
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 import pyarrow as pa
 from datatrove.data import Document
-from datatrove.io import get_datafolder
+from datatrove.io import DataFolder, get_datafolder
 from datatrove.pipeline.readers import JsonlReader, ParquetReader
 from datatrove.pipeline.readers.base import BaseDiskReader
 
@@ -38,6 +38,7 @@ class ReadOptions:
 class _Strict(BaseDiskReader):
     """Reads the one file at `path`. Its `name` within the source stands in for ids that the records lack."""
 
+    data_folder: DataFolder
     unit = "line"
 
     def __init__(self, path: StorePath, name: str, options: ReadOptions) -> None:

@@ -95,7 +95,7 @@ class Tokenizer:
     ) -> BpeTokenizer:
         """A byte-level BPE tokenizer, trained on about `sample_bytes` of the documents at most."""
         datasets = as_inputs(documents)
-        return BpeTokenizer(name, documents=datasets, vocab_size=vocab_size, sample_bytes=sample_bytes, **rest)
+        return BpeTokenizer(name=name, documents=datasets, vocab_size=vocab_size, sample_bytes=sample_bytes, **rest)
 
     @staticmethod
     def pretrained(
@@ -113,7 +113,7 @@ class Tokenizer:
         if name is None:
             last = location.removesuffix("/tokenizer.json").rpartition("/")[2].removesuffix(".json")
             name = "tokenizers/" + ("-".join(re.findall(r"[A-Za-z0-9]+", last)) or "pretrained")
-        return PretrainedTokenizer(name, source=source, eos_token=eos_token, bos_token=bos_token, **rest)
+        return PretrainedTokenizer(name=name, source=source, eos_token=eos_token, bos_token=bos_token, **rest)
 
 
 def _tokenizer_source(location: str, revision: str, *, may_be_hub_id: bool) -> Files | HubFiles:

@@ -37,6 +37,19 @@ def test_a_folder_of_mixed_files_is_read_in_order_and_accounted_for(build, tmp_p
     assert "datatrove" not in capfd.readouterr().err
 
 
+def test_files_without_records_are_named_and_counted(build, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}')
+    (tmp_path / "b.jsonl").touch()
+    assert build(Ingest("parts", source=tmp_path / "*.jsonl")).metrics["empty_files"] == 1
+    assert "b.jsonl holds no records" in "".join(capsys.readouterr())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_need_not_be_utf8(build, tmp_path):
+    (tmp_path / "caf\udce9.txt").write_text("a")
+    assert column(build(Ingest("names", source=tmp_path / "*.txt")), "source_id") == ["caf\\xe9.txt"]
+
+
 def test_the_digest_is_of_the_rows_and_covers_every_field(build, tmp_path):
     records = [{"id": 1, "text": "a", "meta": {"x": 1}, "p": 1}, {"id": 2, "text": "b", "meta": {"y": "z"}, "p": 0.5}]
 
