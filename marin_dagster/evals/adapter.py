@@ -64,7 +64,8 @@ class JaxLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         # Unlike bits per byte, the harness gives a text's last window as much context as fits.
-        pairs, ends = [], [0]
+        pairs: list[Pair] = []
+        ends = [0]
         for request in requests:
             tokens = self.tok_encode(request.args[0], add_special_tokens=False)
             spans = get_rolling_token_windows(tokens, self.prefix_token_id, self.scorer.context_length, 1)

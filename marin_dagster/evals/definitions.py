@@ -152,7 +152,7 @@ def _find(name: str, folder: Path) -> list[tuple[Path, Config]]:
 
 
 def _match(name: str, entries: list[tuple[Path, Config]]) -> list[tuple[Path, Config]]:
-    tagged = {}
+    tagged: dict[str, tuple[Path, Config]] = {}
     for path, config in entries:
         if name == (config.get("group") if isinstance(config.get("task"), list) else config.get("task")):
             return [(path, config)]

@@ -35,7 +35,9 @@ def run_tasks(
     """Metrics by key, counts by task, one row for each item and filter, and provenance."""
     seed, limit = int(step.seed), step.limit and int(step.limit)
     lm = JaxLM(model.scorer, model.require_tokenizer(ctx.name), add_bos=model.adds_bos(), seed=seed)
-    metrics, counts, rows, identities = {}, {}, [], {}
+    metrics: dict[str, Metric] = {}
+    identities: dict[str, str] = {}
+    counts, rows = {}, []
     with _quiet():
         loaded = []
         for observed in (_observed(task, ctx, index) for index, task in enumerate(step.tasks)):

@@ -8,6 +8,7 @@ import hashlib
 import heapq
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,9 +21,12 @@ from marin_dagster.evals.summary import markdown_text
 
 CHOICES = 4
 PASSAGE = 160  # characters, the continuation included
-# A longer continuation adds more noise (how likely its words are anywhere) than evidence about the passage.
-CONTINUATION = 8
 SHORTEST_CONTEXT = 16
+# A continuation is one whole word, run of punctuation, or line break with its indent. A longer one adds more noise
+# (how likely its words are anywhere) than evidence. It starts where tokenizers split: inside a word, the true
+# choice could merge into the context's last token and go partly unscored.
+CONTINUATION = re.compile(r"(?<=\S)(?: \w{1,12}(?=\W)|\n[ \t]{0,16}(?=\S)|(?<=\w)[^\w\s]{1,4}(?=[\w\s]))")
+UNSPACED_CONTINUATION = 2  # characters, in text that has no spaces
 SPARE = 4  # passages drawn for each item wanted, since some repeat a continuation
 ITEMS_FILE = "items.jsonl"
 
@@ -31,13 +35,17 @@ class Passage(NamedTuple):
     context: str
     continuation: str
 
+    def rank(self, seed: int) -> bytes:
+        return hashlib.sha256(json.dumps([seed, *self]).encode()).digest()
+
 
 def write_task(step: HeldOutTask, ctx: Context) -> Output:
-    wanted = int(step.items)
+    wanted, seed = int(step.items), int(step.seed)
     by_domain = []
     for label, documents in sorted(step.domains.items()):
         texts = (document["text"] for document in read_documents(ctx.input(documents)))
-        by_domain.append([(label, group) for group in groups(draw(texts, wanted * SPARE, int(step.seed)))])
+        found = sorted(groups(draw(texts, wanted * SPARE, seed)), key=lambda group: group[0].rank(seed + 1))
+        by_domain.append([(label, group) for group in found])
     # Domains take turns, so that any `limit` sees all of them.
     turns = (turn for row in itertools.zip_longest(*by_domain) for turn in row if turn)
     items: list[dict[str, Any]] = [
@@ -47,8 +55,8 @@ def write_task(step: HeldOutTask, ctx: Context) -> Output:
     ]
     if not items:
         raise UserError(
-            f"{ctx.name} needs a domain with {CHOICES} different passages of at least "
-            f"{SHORTEST_CONTEXT + CONTINUATION} characters, and there is none. Hold out more text."
+            f"{ctx.name} needs a domain with {CHOICES} passages of more than {SHORTEST_CONTEXT} characters that go on "
+            "in different ways, and there is none. Hold out more text."
         )
     (ctx.out / ITEMS_FILE).write_text("".join(json.dumps(item) + "\n" for item in items))
     (ctx.out / "task.yaml").write_text(yaml.safe_dump(_definition(step.task)))
@@ -57,30 +65,23 @@ def write_task(step: HeldOutTask, ctx: Context) -> Output:
 
 def draw(texts: Iterable[str], count: int, seed: int) -> list[Passage]:
     """The `count` passages with the lowest seeded hashes: an even sample, whatever order the texts come in."""
-
-    def rank(passage: Passage) -> bytes:
-        return hashlib.sha256(f"{seed}:{passage.context}{passage.continuation}".encode()).digest()
-
-    return heapq.nsmallest(count, (passage for text in texts for passage in passages(text)), key=rank)
+    return heapq.nsmallest(count, (passage for text in texts for passage in passages(text)), key=lambda p: p.rank(seed))
 
 
 def passages(text: str) -> Iterator[Passage]:
     for start in range(0, len(text), PASSAGE):
         piece = text[start : start + PASSAGE]
-        cuts = range(len(piece) - CONTINUATION, SHORTEST_CONTEXT - 1, -1)
-        # Tokenizers split where a word ends. Inside a word, the true continuation could merge into the context's
-        # last token and go partly unscored. Text with no spaces or punctuation leaves no such choice.
-        ends = (cut for cut in cuts if piece[cut - 1].isalnum() and not piece[cut].isalnum())
-        cut = next(ends, None) or next(iter(cuts), None)
-        if cut and piece[:cut].strip() and piece[cut : cut + CONTINUATION].strip():
-            yield Passage(piece[:cut], piece[cut : cut + CONTINUATION])
+        matches = list(CONTINUATION.finditer(piece, SHORTEST_CONTEXT)) if " " in piece else []
+        cut, end = matches[-1].span() if matches else (len(piece) - UNSPACED_CONTINUATION, len(piece))
+        if cut >= SHORTEST_CONTEXT and piece[:cut].strip():
+            yield Passage(piece[:cut], piece[cut:end])
 
 
 def groups(drawn: Iterable[Passage]) -> Iterator[list[Passage]]:
-    """Sets of four passages with four different continuations. No context is used twice."""
+    """Sets of four passages whose continuations differ but are of like length. No context is used twice."""
     seen: set[str] = set()
     waiting: list[list[Passage]] = []
-    for passage in drawn:
+    for passage in sorted(drawn, key=lambda passage: len(passage.continuation)):
         if passage.context in seen:
             continue
         seen.add(passage.context)
@@ -113,7 +114,7 @@ def _definition(task: str) -> dict[str, Any]:
 def _preview(items: list[dict[str, Any]]) -> str:
     lines = [f"{len(items):,} items; chance is 25%.", "", "| Domain | Passage ends | Choices |", "|---|---|---|"]
     for item in items[::CHOICES][:5]:
-        choices = [markdown_text(choice) for choice in item["choices"]]
+        choices = [markdown_text(json.dumps(choice, ensure_ascii=False)) for choice in item["choices"]]
         choices[item["gold"]] = f"✓ {choices[item['gold']]}"
         cells = markdown_text(item["domain"]), markdown_text(item["context"][-60:]), " · ".join(choices)
         lines.append(f"| {' | '.join(cells)} |")

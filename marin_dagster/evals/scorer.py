@@ -74,8 +74,8 @@ class Scorer:
         for row, prefix in enumerate(prefixes):
             tokens[row, : len(prefix)] = prefix
             positions[row] = len(prefix) - 1
-        logits = _next_logits(self.model, tokens, np.zeros_like(tokens), positions, self.dtype)
-        logits = np.asarray(logits, np.float32)[: len(prefixes)]
+        padded = _next_logits(self.model, tokens, np.zeros_like(tokens), positions, self.dtype)
+        logits = np.asarray(padded, np.float32)[: len(prefixes)]
         self._finish_batch(logits, len(prefixes), started)
         return logits
 

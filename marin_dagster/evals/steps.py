@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from marin_dagster.core import Artifact, Context, Files, HubFiles, Input, Output, Step, Stored, UserError, placement
+from marin_dagster.core.references import ChildReference
 from marin_dagster.evals.tasks import HarnessTask
 
 Model = Input | Files | HubFiles | str | os.PathLike[str]
 Task = Input | HarnessTask | str | os.PathLike[str]
 
+# What may stand for an artifact when a step is declared.
+ANY_INPUT = (Step, Artifact, Stored, ChildReference)
 HUB_MODEL_FILES = ("*.json", "*.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TASK_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
@@ -43,6 +46,9 @@ class Score(Step):
         super().__post_init__()
 
     def check(self) -> None:
+        _check_model(self.name, self.model)
+        if not isinstance(self.source, Files):
+            raise UserError(f"{self.name}: source must name a JSON Lines file, not {self.source!r}.")
         _check_whole(self, "batch_tokens", least=1)
 
     def build(self, ctx: Context) -> Output:
@@ -76,7 +82,7 @@ class Evaluate(Step):
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", _as_model(self.model))
         tasks: Any = self.tasks
-        if isinstance(tasks, str | os.PathLike | Step | Artifact | Stored | HarnessTask):
+        if isinstance(tasks, (str, os.PathLike, HarnessTask, *ANY_INPUT)):
             tasks = [tasks]
         if isinstance(tasks, list | tuple):
             tasks = tuple(HarnessTask(task) if isinstance(task, str | os.PathLike) else task for task in tasks)
@@ -84,11 +90,12 @@ class Evaluate(Step):
         super().__post_init__()
 
     def check(self) -> None:
+        _check_model(self.name, self.model)
         if not self.domains and not self.tasks:
             raise UserError(
                 f"{self.name} has nothing to evaluate. Give it domains={{label: documents}} or tasks=[...]."
             )
-        if not isinstance(self.tasks, tuple) or not all(isinstance(t, Input | HarnessTask) for t in self.tasks):
+        if not isinstance(self.tasks, tuple) or not all(isinstance(t, (HarnessTask, *ANY_INPUT)) for t in self.tasks):
             raise UserError(f"{self.name}: tasks must be a list of task names, YAML paths, HarnessTasks or steps.")
         if self.domains:
             _check_domains(self.name, self.domains)
@@ -176,11 +183,16 @@ def _as_model(model: Model) -> Model:
     return model
 
 
+def _check_model(name: str, model: Model) -> None:
+    if not isinstance(model, (Files, HubFiles, *ANY_INPUT)):
+        raise UserError(f"{name}: model is {model!r}. Give a Train step, a checkpoint, a model's folder or a hub id.")
+
+
 def _check_domains(name: str, domains: Mapping[str, Input]) -> None:
     if not isinstance(domains, Mapping) or not domains:
         raise UserError(f"{name}: domains must be a dict of one or more labels to steps, such as {{'web': web}}.")
     for label, documents in domains.items():
-        if not isinstance(label, str) or not label or not isinstance(documents, Input):
+        if not isinstance(label, str) or not label or not isinstance(documents, ANY_INPUT):
             raise UserError(f"{name}: each domain needs a text label and a step that produces documents: {label!r}.")
         if label == "macro":
             raise UserError(f"{name}: 'macro' is the mean over domains, so no domain can have that label. Rename it.")
