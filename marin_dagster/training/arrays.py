@@ -40,7 +40,7 @@ def digest_arrays(arrays: Mapping[str, jax.Array]) -> str:
 
 def write_arrays(folder: StorePath, arrays: Mapping[str, jax.Array]) -> None:
     """Writes this process's shards, each once however many devices hold a copy."""
-    context = ts.Context()
+    context = ts.Context({"file_io_sync": False})  # The commit forces every file to disk.
 
     def write(name: str, array: jax.Array) -> None:
         chunk = chunk_shape(array.sharding.shard_shape(array.shape), array.dtype.itemsize)
