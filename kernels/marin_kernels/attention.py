@@ -145,7 +145,7 @@ def _backward(scale: float, saved: tuple, d_out: Array) -> tuple:
     def add(total: Array, term: Array, j: Array) -> Array:
         return lax.dynamic_update_index_in_dim(total, total[j] + term, j, axis=0)
 
-    def query_block(d_kv: tuple[Array, ...], i: Array) -> tuple[tuple[Array, ...], Array]:
+    def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         def key_block(j: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             d_q, d_k, d_v = carry
             probs = jnp.exp(_scores(scale, window, q, k, segments, i, j) - log_total[i])

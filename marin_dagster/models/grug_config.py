@@ -151,7 +151,12 @@ class GrugMoe(ModelConfig):
 
 
 def _head_count(width: int, head_dim: int) -> int:
-    if not isinstance(width, int | float) or width < head_dim or width % head_dim != 0:
+    if not isinstance(width, int | float):
+        raise UserError(
+            f"GrugMoe: a recipe's width is a {type(width).__name__}. Pass a number that is a multiple of {head_dim}. "
+            'To size a model from a step\'s result, write step.result("width").map(GrugMoe.may_recipe).'
+        )
+    if width < head_dim or width % head_dim != 0:
         raise UserError(
             f"GrugMoe: this recipe cannot be sized from width {width!r}. Use a positive multiple of {head_dim}, "
             "or call GrugMoe(...) with every size."

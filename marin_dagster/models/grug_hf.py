@@ -79,7 +79,7 @@ def load(folder: Path, settings: dict[str, Any]) -> GrugMoeModel:
         """Linears are stored [..., out, in], the transpose of ours."""
         return len(shape) > 1 and name != "embedding"
 
-    stored = {}
+    stored: dict[str, tuple[int, ...]] = {}
     for name, array in blank.weights().items():
         shape = array.shape[1:] if name.startswith("layers.") else array.shape
         stored |= dict.fromkeys(sources(name), (*shape[:-2], shape[-1], shape[-2]) if is_linear(name, shape) else shape)

@@ -72,12 +72,12 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / _SINGLE]
     if not (folder / _INDEX).exists():
         raise UserError(
-            f"{folder} has neither {_SINGLE} nor {_INDEX}. Save the weights as safetensors; pickled ones are never read."
+            f"{folder} has neither {_SINGLE} nor {_INDEX}. Save the weights as safetensors; pickles are never read."
         )
     shards = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
         raise UserError(
-            f'{folder / _INDEX} needs a "weight_map" from tensor names to files in its own folder. Copy the model again.'
+            f'{folder / _INDEX} needs a "weight_map" from tensor names to files in its own folder. Copy it again.'
         )
     return [folder / name for name in sorted(set(shards.values()))]
 

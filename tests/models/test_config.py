@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from marin_dagster.core import UserError
+from marin_dagster.core import Output, Step, UserError
 from marin_dagster.models import GrugMoe, ModelConfig
 from marin_dagster.models.base import Aux, LanguageModel
 
@@ -76,6 +76,33 @@ def test_whole_floats_and_ints_give_one_config():
 def test_bad_configs_name_the_field(overrides, message):
     with pytest.raises(UserError, match=message):
         GrugMoe.cpu(**overrides)
+
+
+class Pick(Step):
+    """Chooses a size."""
+
+    kind = "pick-size"
+
+    def build(self, ctx):
+        return Output(result={"size": 3})
+
+
+class Count(Step):
+    """Counts a model's parameters."""
+
+    kind = "count-parameters"
+    model: ModelConfig
+
+    def build(self, ctx):
+        return Output(result={"parameters": self.model.parameter_count()})
+
+
+def test_a_field_can_be_an_upstream_result(build):
+    size = Pick("pick").result("size")
+    counted = build(Count("count", model=GrugMoe.cpu(layers=size)))
+    assert counted.result == {"parameters": GrugMoe.cpu(layers=3).parameter_count()}
+    with pytest.raises(UserError, match=r"\.map\(GrugMoe\.may_recipe\)"):
+        GrugMoe.may_recipe(size)
 
 
 def test_json_round_trips_under_the_public_name():
