@@ -9,7 +9,7 @@ from marin_dagster.core.hub import HubFiles
 from marin_dagster.core.paths import StorePath
 from marin_dagster.core.planner import Decision, plan
 from marin_dagster.core.references import has_references
-from marin_dagster.core.sources import Files, Source, Stored
+from marin_dagster.core.sources import Files, Source, SourceFile, Stored
 from marin_dagster.core.steps import Input, Step
 from marin_dagster.core.store import Store
 
@@ -22,6 +22,7 @@ __all__ = [
     "Input",
     "Output",
     "Source",
+    "SourceFile",
     "Step",
     "Store",
     "StorePath",

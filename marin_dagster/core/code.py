@@ -5,7 +5,6 @@ Installed code is not followed. It counts by name, and receipts record its versi
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
 import logging
@@ -19,15 +18,16 @@ from typing import Any
 
 from marin_dagster.core.canonical import NoCanonicalForm, canonical
 from marin_dagster.core.errors import UserError
-from marin_dagster.core.fields import Link, config_fields, is_record
+from marin_dagster.core.fields import Link, config_fields, default_of, is_record
 from marin_dagster.core.hashing import hash_json
 from marin_dagster.core.labcode import imports_in, is_lab, is_library, module_slice
 from marin_dagster.core.paths import StorePath
-from marin_dagster.core.syntax import definition_of, dotted_names, global_names, hash_syntax, source_file
+from marin_dagster.core.syntax import definition_of, dotted_names, global_names, hash_syntax
 
 _ROOT = "its own code"
 # What these hold cannot change a result, or (the environment) must stay out of keys.
 _INERT = (logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()), type(os.environ))
+_MACHINERY = {"_abc_impl", "_fields", "_field_defaults", "_is_protocol", "_is_runtime_protocol", "_states_kind"}
 _MISSING = object()
 
 
@@ -105,7 +105,7 @@ class _Reach:
         if isinstance(value, _INERT) or type(value) is object:
             return {"$inert": True}
         if isinstance(value, dataclasses.Field):
-            return {"$placement": True} if value.metadata.get("placement") else self.value(_default(value))
+            return {"$placement": True} if value.metadata.get("placement") else self.value(default_of(value))
         if not isinstance(value, type) and (self._is_lab(type(value).__module__) or is_record(value)):
             return self._once(value, self._instance)
         if isinstance(value, SimpleNamespace):
@@ -134,6 +134,8 @@ class _Reach:
         """Describes an object in a part of its own, so that recursion ends, and returns that part's label."""
         if id(value) not in self._labels:
             name = getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
+            if isinstance(self._root, type):
+                name = name.removeprefix(f"{self._root.__qualname__}.")
             label = self._free(_ROOT if value is self._root else name.rpartition("<locals>.")[2])
             self._labels[id(value)] = (label, value)
             self.parts[label] = ""
@@ -149,8 +151,6 @@ class _Reach:
         return numbered
 
     def _function(self, function: FunctionType) -> Any:
-        if function.__code__.co_filename == "<string>" and function.__name__.startswith("__"):
-            return "generated"
         node = definition_of(function)
         without = ("name", "decorator_list") if function is self._root and self._undecorated else ("name",)
         scope = {name: function.__globals__.get(name, _MISSING) for name in global_names(function.__code__)}
@@ -159,10 +159,11 @@ class _Reach:
         chains = sorted({chain for statement in body for chain in dotted_names(statement)})
         for module, name in imports_in(node, function.__globals__.get("__package__") or ""):
             self._module(module, name)
-        defaults = [function.__defaults__, function.__kwdefaults__]
+        attributes = {name: one for name, one in vars(function).items() if name[:2] != "__" and not callable(one)}
+        defaults = [function.__defaults__, function.__kwdefaults__, attributes]
         return {
             "syntax": hash_syntax(node, without=without),
-            "defaults": self._named(function.__qualname__, "a default argument", defaults),
+            "defaults": self._named(function.__qualname__, "a default argument or attribute", defaults),
             "names": dict(filter(None, (self._binding(function, scope, chain) for chain in chains))),
         }
 
@@ -195,14 +196,7 @@ class _Reach:
     def _class(self, cls: Any) -> Any:
         if "_function" in vars(cls):
             return self.value(cls._function)
-        filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
-        file = source_file(filename) if filename else None
-        nodes = file.classes(cls.__qualname__) if file else []
-        members = {name: member for name, member in vars(cls).items() if _is_member(name, member)}
-        for node in nodes:
-            # Private names count only if the class's body assigns them: enums and ABCs add their own.
-            assigned = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-            members |= {name: member for name, member in vars(cls).items() if name in assigned and name[:2] != "__"}
+        members = {name: member for name, member in vars(cls).items() if self._is_member(name, member)}
         fields = {field.name: field for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
         members |= fields
         if hasattr(cls, "__members__"):
@@ -212,11 +206,24 @@ class _Reach:
         for name in ("kind", "stage", "deterministic", "produces", "accepts") if issubclass(cls, Link) else ():
             members.pop(name, None)
         return {
-            "decorators": [hash_syntax(*node.decorator_list) for node in nodes],
             "bases": [self.value(base) for base in cls.__bases__],
             "fields": [*fields, *getattr(cls, "_fields", ())],
             "members": {name: self._named(cls.__qualname__, f"`{name}`", members[name]) for name in sorted(members)},
         }
+
+    def _is_member(self, name: str, member: Any) -> bool:
+        """Whether an attribute is the class's own, and not something that Python or a decorator put there."""
+        function = getattr(member, "__func__", member)
+        while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        if isinstance(function, FunctionType):
+            if function.__code__.co_filename.startswith("<string"):
+                return False
+            return self._is_lab(function.__globals__.get("__name__")) or not name.startswith("_")
+        if isinstance(member, property | functools.cached_property):
+            return True
+        is_slot = hasattr(type(member), "__get__") and not callable(member)
+        return not (is_slot or name in _MACHINERY or (name.startswith("_") and name.endswith("_")))
 
     def _instance(self, value: Any) -> Any:
         if is_record(value):
@@ -247,17 +254,3 @@ def _cells(function: FunctionType) -> dict[str, Any]:
     return cells
 
 
-def _default(field: dataclasses.Field[Any]) -> list[Any]:
-    return [one for one in (field.default, field.default_factory) if one is not dataclasses.MISSING]
-
-
-def _is_member(name: str, member: Any) -> bool:
-    """Whether an attribute is the class's own, and not something that Python or a decorator put there."""
-    function = getattr(member, "__func__", member)
-    while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    if isinstance(function, FunctionType):
-        return not function.__code__.co_filename.startswith("<string") and is_lab(function.__globals__.get("__name__"))
-    if isinstance(member, property | functools.cached_property):
-        return True
-    return not name.startswith("_") and not (hasattr(type(member), "__get__") and not callable(member))

@@ -17,7 +17,7 @@ Event = dict[str, Any]
 """{"type": "log", "text"} or {"type": "progress", "done", "total", "unit", "figures"}, each with a "time"."""
 
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|CREDENTIAL|WEBHOOK|(^|_)(TOKEN|KEY)($|_)", re.IGNORECASE)
-_MOST_UNSENT = 100_000
+_MOST_UNSENT = 1000
 
 
 def redact(text: str) -> str:
@@ -61,7 +61,7 @@ class EventWriter:
             # Quick at first, then every 30 s, so that a job of weeks does not leave millions of files.
             final = self._closed.wait(min(30.0, max(0.25, (time.monotonic() - started) / 100)))
             if text := self._read_output and self._read_output(final):
-                self._unsent += [{"type": "log", "time": time.time(), "text": line} for line in _lines(text)]
+                self._unsent.append({"type": "log", "time": time.time(), "text": "\n".join(_lines(text))})
             if (progress := self._progress) is not sent and progress:
                 self._unsent.append(sent := progress)
             del self._unsent[:-_MOST_UNSENT]

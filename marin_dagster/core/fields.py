@@ -28,6 +28,15 @@ def config_fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
     return tuple(field for field in dataclasses.fields(cls) if field.init and not field.metadata.get("placement"))
 
 
+def default_of(field: dataclasses.Field[Any]) -> list[Any]:
+    """The field's default in a list, which is empty if it has none."""
+    # By type, since a class that reached a job by value has its own copy of the sentinel.
+    missing = type(dataclasses.MISSING)
+    if not isinstance(field.default, missing):
+        return [field.default]
+    return [] if isinstance(field.default_factory, missing) else [field.default_factory()]
+
+
 def is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 

@@ -11,7 +11,7 @@ from marin_dagster.core.artifact import Artifact
 from marin_dagster.core.canonical import NoCanonicalForm, canonical
 from marin_dagster.core.code import Fingerprint, fingerprint, stated_version
 from marin_dagster.core.errors import UserError
-from marin_dagster.core.fields import Link, config_fields, is_record, links_in
+from marin_dagster.core.fields import Link, config_fields, default_of, is_record, links_in
 from marin_dagster.core.hashing import canonical_json, hash_json
 from marin_dagster.core.labcode import is_library
 from marin_dagster.core.paths import StorePath
@@ -108,6 +108,8 @@ class _Encoder:
         # Built-in kinds treat 1e6 and 1000000 alike. A lab's code may not.
         built_in = is_library(cls.__module__)
         form = {"$type": self._type(cls, built_in)}
+        if not built_in and isinstance(record, Step) and record.produces != Step.produces:
+            form["$produces"] = record.produces
         for field in config_fields(cls):
             self._path.append(field.name)
             value = self.value(getattr(record, field.name), whole_floats=built_in)
@@ -119,14 +121,10 @@ class _Encoder:
         return form
 
     def _is_default(self, field: dataclasses.Field[Any], value: Any, built_in: bool) -> bool:
-        if field.default is not dataclasses.MISSING:
-            default = field.default
-        elif field.default_factory is not dataclasses.MISSING:
-            default = field.default_factory()
-        else:
+        defaults = default_of(field)
+        if not defaults or any(True for _ in links_in(defaults)):
             return False
-        if any(True for _ in links_in(default)):
-            return False
+        (default,) = defaults
         if default is None or value is None:
             return default is value
         # Compared as text, since Python holds 1, 1.0 and True equal.

@@ -26,7 +26,8 @@ def list_location(location: StorePath) -> list[Found]:
         return found
     if location.exists():
         raise UserError(f"{location} holds no files.")
-    raise UserError(f"No file matches {location}." if _MAGIC.search(location.path) else f"{location} does not exist.")
+    is_glob = _MAGIC.search(location.name) or "*" in location.path
+    raise UserError(f"No file matches {location}." if is_glob else f"{location} does not exist.")
 
 
 def is_hidden(name: str) -> bool:

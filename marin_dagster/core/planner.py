@@ -64,13 +64,13 @@ class Planner:
         self._identifier = Identifier()
         self._observed: dict[Source, Source] = {}
         self._forced: dict[str, str] = {}
+        """Why, for each lost artifact whose rebuild may give another digest."""
 
-    def plan(self, steps: Iterable[Step], *, rebuild: Iterable[str] = ()) -> list[Decision]:
-        """`rebuild` names steps to treat as misses whatever the store has."""
+    def plan(self, steps: Iterable[Step]) -> list[Decision]:
         targets = list(steps)
         order = with_ancestors(targets, above=self._settled)
         self.store.exists()
-        self._forced = dict.fromkeys(rebuild, "a rebuild was asked for")
+        self._forced = {}
         while True:
             self._decide_all(order)
             self.needed = {step.name for step in targets}
@@ -185,7 +185,7 @@ class Planner:
 
     def _child(self, reference: ChildReference) -> Artifact:
         parent = self.decisions[reference.step.name]
-        if parent.key and (parent.artifact or parent.name not in self._forced):
+        if parent.key:
             if child := self.store.get(self.store.child_key(parent.key, reference.label), reference.name):
                 return child
             if parent.artifact:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from marin_dagster.core.context import Context, Output
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, eq_default=False)
+@dataclass_transform(kw_only_default=True, frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 class _Declaration(Link, ABC):
     """Makes each subclass a frozen dataclass that compares by identity, so that steps can be dict keys."""
 

@@ -1,4 +1,4 @@
-"""Finds the source of functions and classes, and hashes it without comments, layout, docstrings or annotations.
+"""Finds the source of functions, and hashes it without comments, layout, docstrings or annotations.
 
 The hash is the same on every Python version, which `ast.dump` and bytecode are not.
 """
@@ -26,7 +26,7 @@ class SourceFile:
     """One reading of a file. It is kept, so that editing the file does not change the keys of code already loaded."""
 
     def __init__(self, filename: str, text: str) -> None:
-        self.filename = filename
+        self.filename, self.text = filename, text
         with warnings.catch_warnings(action="ignore"):
             self.tree = ast.parse(text, filename)
             self.codes = set(nested_code(compile(text, filename, "exec", dont_inherit=True)))
@@ -46,25 +46,11 @@ class SourceFile:
             found.sort(key=lambda node: len(list(ast.walk(node))))
         return found[0] if found else None
 
-    def classes(self, qualname: str) -> list[ast.ClassDef]:
-        return [node for name, node in _classes(self.tree, "") if name == qualname]
-
 
 def _covers(body: Any, span: tuple[Any, ...]) -> bool:
     line, end_line, column, end_column = span
     inside = (body.lineno, body.col_offset) <= (line, column)
     return inside and (end_line, end_column) <= (body.end_lineno, body.end_col_offset)
-
-
-def _classes(node: ast.AST, prefix: str) -> Iterator[tuple[str, ast.ClassDef]]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.ClassDef):
-            yield prefix + child.name, child
-            yield from _classes(child, f"{prefix}{child.name}.")
-        elif isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _classes(child, f"{prefix}{child.name}.<locals>.")
-        elif not isinstance(child, ast.expr):
-            yield from _classes(child, prefix)
 
 
 _files: dict[str, SourceFile] = {}
@@ -83,6 +69,15 @@ def source_file(filename: str, *, reread: bool = False) -> SourceFile | None:
         except SyntaxError as error:
             raise UserError(f"{filename}, line {error.lineno}: {error.msg}.") from error
     return _files[filename]
+
+
+def remember_source(filename: str, text: str) -> None:
+    """For code that another process sent by value: its source as that process had it."""
+    _files[filename] = SourceFile(filename, text)
+
+
+def known_source(filename: str) -> str | None:
+    return _files[filename].text if filename in _files else None
 
 
 def definition_of(function: FunctionType) -> Definition:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -28,20 +26,6 @@ class JobSpec:
 
     def claim(self) -> dict[str, Any]:
         return {"token": self.token, "launcher": self.launcher._asdict()}
-
-    def serialize(self) -> bytes:
-        """The bytes that `python -m marin_dagster.launch.job` reads from its standard input.
-
-        Lab code goes by module path. Only what has none (closures, lambdas, `__main__`) goes by value.
-        """
-        import cloudpickle
-
-        try:
-            return cloudpickle.dumps(([entry or os.getcwd() for entry in sys.path], cloudpickle.dumps(self)))  # noqa: PTH109
-        except Exception as error:
-            raise UserError(
-                f"{self.step.name} cannot be sent to a job ({error}). Define its code at the top level of a module."
-            ) from error
 
 
 class Job(ABC):

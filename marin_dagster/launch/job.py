@@ -6,7 +6,6 @@ launcher would end the job along with it.
 
 import contextlib
 import os
-import pickle
 import signal
 import sys
 import traceback
@@ -14,6 +13,7 @@ from types import FrameType
 
 from marin_dagster.core import UserError
 from marin_dagster.core.builder import attempt
+from marin_dagster.launch.transport import unpack
 
 _MOST_PER_READ = 4 << 20
 
@@ -53,8 +53,7 @@ def _end_group() -> None:
 def main() -> int:
     signal.signal(signal.SIGTERM, _cancel)
     try:
-        sys.path[:], payload = pickle.load(sys.stdin.buffer)
-        spec = pickle.loads(payload)
+        spec = unpack(sys.stdin.buffer.read())
         attempt(spec.step, spec.key, spec.store, claim=spec.claim(), read_output=_Output().read, on_lost=_end_group)
     except UserError as error:
         print(error, file=sys.stderr)

@@ -28,7 +28,7 @@ class Outcome:
 class Watcher:
     """Hears what a run does. Its methods are called on the thread that called `run`."""
 
-    def started(self, decision: Decision) -> None: ...
+    def started(self, name: str, reason: str) -> None: ...
 
     def event(self, name: str, event: Event) -> None: ...
 
@@ -105,7 +105,7 @@ class Runner:
         if decision.action == "reuse":
             self._finish(Outcome(step, "reused", decision.reason, decision.artifact))
             return
-        self._watcher.started(decision)
+        self._watcher.started(step.name, decision.reason)
         if self._inline:
             self._finish(self._build(decision, lambda event: self._watcher.event(step.name, event)))
         else:

@@ -1,0 +1,5 @@
+"""This lab's experiments. Each step listed here becomes an asset, and so does each of its ancestors."""
+
+from marin_dagster.quickstart import quickstart
+
+STEPS = [quickstart()]

@@ -1,0 +1,62 @@
+"""What every command shares: its common options, and the one place that writes to standard output."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from marin_dagster.core import Store
+
+Handler = Callable[[argparse.Namespace, "Reply"], int | None]
+"""Returns the exit status, if that is not 0."""
+
+
+def add_common_options(parser: argparse.ArgumentParser) -> None:
+    """They are accepted before and after a command's name, so none has a default that could override the other."""
+    options = parser.add_argument_group("common options")
+    unset = argparse.SUPPRESS
+    options.add_argument("--store", metavar="URL", default=unset, help="default: $MARIN_PREFIX, else ./store")
+    options.add_argument("--namespace", metavar="NAME", default=unset, help="default: $MARIN_NAMESPACE, else 'default'")
+    options.add_argument("--json", action="store_true", default=unset, help="print one JSON document")
+    options.add_argument("--traceback", action="store_true", default=unset, help="show the traceback of an error")
+
+
+def add_command(commands: Any, name: str, handler: Handler) -> argparse.ArgumentParser:
+    """The handler's docstring is the command's help."""
+    doc = handler.__doc__ or ""
+    parser = commands.add_parser(name, help=doc.partition("\n")[0], description=doc, allow_abbrev=False)
+    parser.set_defaults(handler=handler)
+    add_common_options(parser)
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def store_of(args: argparse.Namespace) -> Store:
+    return Store(args.store, args.namespace)
+
+
+class Reply:
+    """Keeps standard output for the command's answer. Whatever else prints, here or in a child, goes to stderr."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self.as_json = as_json
+        sys.stdout.flush()
+        self._stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
+        os.dup2(2, 1)
+
+    def __call__(self, document: Any, text: str) -> None:
+        self.line(json.dumps(document, indent=1) if self.as_json else text)
+        self.flush()
+
+    def line(self, text: str) -> None:
+        self._stdout.write(text + "\n")
+
+    def flush(self) -> None:
+        self._stdout.flush()

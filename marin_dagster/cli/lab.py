@@ -1,0 +1,177 @@
+"""Commands on a lab's definitions: init, plan, run and ui."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import fnmatch
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from marin_dagster.cli.command import Reply, add_command
+from marin_dagster.cli.text import table
+from marin_dagster.core import Decision, Step, Store, UserError
+from marin_dagster.core.graph import sinks
+from marin_dagster.core.planner import Planner
+from marin_dagster.launch import Outcome
+
+if TYPE_CHECKING:
+    from marin_dagster.orchestration.definitions import Lab
+
+_TEMPLATE = Path(__file__).parent / "template"
+
+
+def register(commands: Any) -> None:
+    add_command(commands, "init", init).add_argument("folder", metavar="DIR", type=Path)
+    parsers = {name: add_command(commands, name, handler) for name, handler in (("plan", plan), ("run", run), ("ui", ui))}
+    for parser in parsers.values():
+        parser.add_argument("-f", "--file", type=Path, help="default: ./definitions.py")
+    for name in ("plan", "run"):
+        parsers[name].add_argument("selection", nargs="*", metavar="SELECTION", help="names or patterns; default: all")
+    parsers["run"].add_argument("--inline", action="store_true", help="build in this process, without Dagster or jobs")
+    parsers["run"].add_argument("--pdb", action="store_true", help="--inline, and open the debugger on a failure")
+    parsers["run"].add_argument("--rebuild", action="store_true", help="build the selected steps again from nothing")
+    parsers["ui"].add_argument("--port", type=int, default=3000, help="default: 3000")
+    parsers["ui"].add_argument("--quickstart", action="store_true", help="show the quickstart's graph")
+    parsers["ui"].add_argument("--data", metavar="DIR", help="the quickstart's --data")
+
+
+def open_lab(args: argparse.Namespace, file: Path | None) -> tuple[Lab, Store]:
+    from marin_dagster.orchestration.loading import load_lab
+    from marin_dagster.orchestration.resources import NAMESPACE_FLAG, STORE_FLAG
+
+    if args.store:
+        os.environ[STORE_FLAG] = Store(args.store).root.url
+    if args.namespace:
+        os.environ[NAMESPACE_FLAG] = args.namespace
+    lab = load_lab((file or Path("definitions.py")).expanduser().resolve())
+    return lab, lab.store.open()
+
+
+def open_quickstart(args: argparse.Namespace) -> tuple[Lab, Store]:
+    from marin_dagster.quickstart import DATA
+
+    os.environ[DATA] = args.data or ""
+    return open_lab(args, Path(__file__).parents[1] / "orchestration" / "quickstart.py")
+
+
+def select(lab: Lab, selection: list[str]) -> list[Step]:
+    """With no selection, the steps that nothing else uses: files above a finished step need not be there."""
+    if not selection:
+        return sinks(list(lab.steps.values()))
+    chosen: dict[str, Step] = {}
+    for pattern in (part.strip() for text in selection for part in text.split(",")):
+        if not (names := fnmatch.filter(lab.steps, pattern)):
+            close = difflib.get_close_matches(pattern, lab.steps, n=3)
+            hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`marin-dagster plan` lists them."
+            raise UserError(f"No step matches {pattern!r}. {hint}")
+        chosen |= {name: lab.steps[name] for name in names}
+    return list(chosen.values())
+
+
+def init(args: argparse.Namespace, reply: Reply) -> None:
+    """Write a new lab: definitions, an experiment, and resources."""
+    files = {path.relative_to(_TEMPLATE).with_suffix(""): path for path in sorted(_TEMPLATE.rglob("*.in"))}
+    files = {Path(".gitignore") if name.name == "gitignore" else name: path for name, path in files.items()}
+    kept = [name for name in files if (args.folder / name).exists()]
+    if clashes := [str(name) for name in kept if name.suffix in (".py", ".yaml")]:
+        raise UserError(f"{args.folder} already has {', '.join(clashes)}. Choose a new folder; nothing was written.")
+    for name in files.keys() - kept:
+        (args.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (args.folder / name).write_bytes(files[name].read_bytes())
+    written = [str(name) for name in files if name not in kept]
+    reply(
+        {"path": str(args.folder.absolute()), "files": written},
+        f"Wrote {', '.join(written)} in {args.folder}.\nThere, `marin-dagster plan` shows what `marin-dagster run` builds.",
+    )
+
+
+def plan(args: argparse.Namespace, reply: Reply) -> None:
+    """Say for each step whether it would be reused or built, and why."""
+    lab, store = open_lab(args, args.file)
+    decisions = Planner(store).plan(select(lab, args.selection))
+    counts = Counter(decision.action for decision in decisions)
+    reply(
+        [_describe(decision) for decision in decisions],
+        table([decision.action, decision.name, decision.reason] for decision in decisions)
+        + f"\n{counts['reuse']} to reuse, {counts['build']} to build, {counts['depends']} depending on those.",
+    )
+
+
+def _describe(decision: Decision) -> dict[str, Any]:
+    return {
+        "name": decision.name,
+        "action": decision.action,
+        "reason": decision.reason,
+        "kind": decision.step.kind,
+        "key": decision.key,
+        "digest": decision.artifact.digest if decision.artifact else None,
+    }
+
+
+def run(args: argparse.Namespace, reply: Reply) -> int:
+    """Build the selected steps and their missing ancestors, through Dagster."""
+    lab, store = open_lab(args, args.file)
+    targets = select(lab, args.selection)
+    if args.rebuild:
+        if not args.selection:
+            raise UserError("--rebuild needs a selection: name the steps to build again.")
+        names = {step.name for step in targets}
+        for decision in Planner(store).plan(targets):
+            if decision.name in names and decision.key and (artifact := store.get(decision.key)):
+                artifact.retire("a rebuild was asked for", afresh=True)
+    if args.inline or args.pdb:
+        outcomes = _run_inline(lab, store, targets, debug=args.pdb)
+    else:
+        outcomes = run_through_dagster(lab, store, targets)
+    document = summarize(outcomes)
+    reply(document, ", ".join(f"{len(names)} {status}" for status, names in document.items() if status != "errors") + ".")
+    return 1 if document["failed"] else 0
+
+
+def run_through_dagster(lab: Lab, store: Store, targets: list[Step]) -> list[Outcome]:
+    from marin_dagster.cli.console import ConsoleWatcher
+    from marin_dagster.orchestration.execution import execute
+
+    decisions = Planner(store).plan(targets)
+    with ConsoleWatcher() as watcher:
+        return execute(lab, store, decisions, watcher)
+
+
+def _run_inline(lab: Lab, store: Store, targets: list[Step], *, debug: bool) -> list[Outcome]:
+    import pdb
+    import traceback
+
+    from marin_dagster import launch
+    from marin_dagster.cli.console import ConsoleWatcher
+
+    try:
+        with ConsoleWatcher(bars=False) as watcher:
+            return launch.run(targets, store, profiles=lab.compute.profiles, inline=True, watcher=watcher)
+    except Exception as error:
+        if not debug:
+            raise
+        traceback.print_exc()
+        pdb.post_mortem(error.__traceback__)
+        sys.exit(1)
+
+
+def summarize(outcomes: list[Outcome]) -> dict[str, Any]:
+    statuses = ("built", "reused", "failed", "skipped")
+    names = {status: [outcome.step.name for outcome in outcomes if outcome.status == status] for status in statuses}
+    return {**names, "errors": {outcome.step.name: outcome.reason for outcome in outcomes if outcome.status == "failed"}}
+
+
+def ui(args: argparse.Namespace, reply: Reply) -> None:
+    """Start Dagster's UI and daemon on loopback.
+
+    Where there is no definitions.py, it shows the quickstart's graph.
+    """
+    from marin_dagster.orchestration.server import serve
+
+    is_quickstart = args.quickstart or args.data or not (args.file or Path("definitions.py").exists())
+    _, store = open_quickstart(args) if is_quickstart else open_lab(args, args.file)
+    serve(store, args.port, lambda url: reply({"url": url}, f"Dagster is at {url} (Ctrl-C stops it)."))

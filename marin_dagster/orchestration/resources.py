@@ -1,0 +1,47 @@
+"""The Dagster resources: where artifacts are kept, and where jobs run."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import dagster as dg
+
+from marin_dagster.core import Store, UserError
+from marin_dagster.launch import Profile
+from marin_dagster.launch.runner import default_jobs
+
+# Set by the command line from --store and --namespace, for the processes that Dagster starts.
+STORE_FLAG = "MARIN_STORE_FLAG"
+NAMESPACE_FLAG = "MARIN_NAMESPACE_FLAG"
+
+
+class StoreResource(dg.ConfigurableResource):
+    """The store. Left unset, `url` is $MARIN_PREFIX or ./store, and `namespace` is $MARIN_NAMESPACE or "default"."""
+
+    url: str | None = None
+    namespace: str | None = None
+    lease_seconds: float = 90.0
+
+    def open(self) -> Store:
+        url, namespace = (one.get_value() if isinstance(one, dg.EnvVar) else one for one in (self.url, self.namespace))
+        return Store(
+            os.environ.get(STORE_FLAG) or url,
+            os.environ.get(NAMESPACE_FLAG) or namespace,
+            lease_seconds=self.lease_seconds,
+        )
+
+
+@dataclass(frozen=True)
+class ComputeResource:
+    """The lab's compute profiles by name, beside the built-in "default" and "cpu"."""
+
+    profiles: Mapping[str, Profile] = field(default_factory=dict)
+    jobs: int = field(default_factory=default_jobs)
+    """How many steps of one run go side by side."""
+
+    def __post_init__(self) -> None:
+        for name, profile in self.profiles.items():
+            if not isinstance(profile, Profile):
+                raise UserError(f"The compute profile {name!r} must be a Profile, not {profile!r}.")
+        if not isinstance(self.jobs, int) or self.jobs < 1:
+            raise UserError(f"jobs must be a whole number, 1 or more, not {self.jobs!r}.")

@@ -1,0 +1,56 @@
+"""Starts Dagster's webserver and daemon for a lab, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+
+from marin_dagster.core import Store, UserError
+from marin_dagster.launch.local import QUIET
+from marin_dagster.orchestration.instance import instance_folder, open_instance
+
+_HOST = "127.0.0.1"
+
+
+def serve(store: Store, port: int, on_ready: Callable[[str], None]) -> None:
+    """Serves the lab that `load_lab` last loaded, until interrupted. Port 0 takes any free one."""
+    port = _free(port)
+    open_instance(store).dispose()
+    environment = {**QUIET, **os.environ, "DAGSTER_HOME": str(instance_folder(store))}
+    environment["PYTHONWARNINGS"] = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:Function `dev_"]))
+    command = [sys.executable, "-m", "dagster", "dev", "--module-name", "marin_dagster.orchestration.location"]
+    command += ["--host", _HOST, "--port", str(port), "--log-level", "warning"]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with subprocess.Popen(command, env=environment) as server:
+        try:
+            url = f"http://{_HOST}:{port}"
+            while server.poll() is None and not _answers(url):
+                time.sleep(0.3)
+            if server.poll() is None:
+                on_ready(url)
+            if status := server.wait():
+                raise UserError(f"Dagster exited with status {status}. Its messages are above.")
+        except KeyboardInterrupt:
+            server.send_signal(signal.SIGINT)
+
+
+def _free(port: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((_HOST, port))
+        except (OSError, OverflowError) as error:
+            raise UserError(f"Cannot listen on port {port} ({error}). Choose another with --port.") from None
+        return probe.getsockname()[1]
+
+
+def _answers(url: str) -> bool:
+    try:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/server_info", timeout=5).close()
+    except OSError:
+        return False
+    return True
