@@ -66,7 +66,7 @@ def run_tasks(
             for name, group in part["groups"].items():
                 items[name] = digest_of(sorted(items[task.task_name] for task in group.get_all_tasks()))
             for name in items:
-                metrics |= _metrics(name, results, items[name])
+                metrics |= _metrics(name, results, items[name], _chance(part["tasks"].get(name)))
     rows.sort(key=lambda row: row["task"])
     return metrics, counts, rows, {"lm_eval": lm_eval.__version__, "tasks": identities, "limit": limit, "seed": seed}
 
@@ -97,7 +97,7 @@ def _check_names(names: list[str]) -> None:
             )
 
 
-def _metrics(name: str, results: dict[str, Any], items: str) -> dict[str, Metric]:
+def _metrics(name: str, results: dict[str, Any], items: str, chance: float | None) -> dict[str, Metric]:
     """lm-eval's "acc,none" becomes "<task>/acc", and "exact_match,strict" "<task>/exact_match/strict"."""
     table = results["results"].get(name, {})
     metrics = {}
@@ -111,8 +111,17 @@ def _metrics(name: str, results: dict[str, Any], items: str) -> dict[str, Metric
         stderr = _finite(table.get(f"{metric}_stderr,{filter_name}"))
         higher_is_better = results["higher_is_better"].get(name, {}).get(metric)
         label = f"{name}/{metric}" if filter_name == "none" else f"{name}/{metric}/{filter_name}"
-        metrics[label] = Metric(float(value), stderr, table["sample_len"], "items", higher_is_better, items)
+        guess = chance if metric in ("acc", "acc_norm", "acc_bytes") else None
+        metrics[label] = Metric(float(value), stderr, table["sample_len"], "items", higher_is_better, items, guess)
     return metrics
+
+
+def _chance(task: Any) -> float | None:
+    """The accuracy of a uniform guess, for plain multiple choice with one right answer."""
+    if task is None or task.OUTPUT_TYPE != "multiple_choice" or task.multiple_target or task.config.process_results:
+        return None
+    documents = {request.doc_id: request.doc for request in task.instances}
+    return math.fsum(1 / len(task.doc_to_choice(document)) for document in documents.values()) / len(documents)
 
 
 def _row(task: str, sample: dict[str, Any], truncated: Counter[int]) -> Row:

@@ -66,6 +66,10 @@ def observe_task(task: str, data: Mapping[str, Any] | None, overrides: Mapping[s
             f"{task} stands for {len(leaves)} tasks, which cannot share one set of data files. "
             f"Name each by itself, such as {leaves[0].name!r}."
         )
+    configs: dict[str, Any] = {}
+    for leaf in leaves:
+        if configs.setdefault(leaf.name, leaf.config) != leaf.config:
+            raise UserError(f"{task} holds two different tasks called {leaf.name!r}. Give each its own name.")
     hubs: dict[tuple[str, str], HubFiles] = {}  # MMLU's 57 tasks need one look at the hub.
     found = {leaf.name: _data(leaf, data, hubs) for leaf in leaves}
     helpers: list[Source] = []

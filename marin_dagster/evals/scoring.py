@@ -20,6 +20,8 @@ def score_records(step: Score, ctx: Context) -> Output:
     model = load_model(step.model, ctx, step.batch_tokens)
     # Every record is checked before any is scored, so a mistake on the last line shows at once.
     records = list(_encoded(step.source, model))
+    if not records:
+        raise UserError(f"{step.source} holds no records. Write one JSON object with `text` or `tokens` on each line.")
     total = sum(len(tokens) - 1 for tokens, _ in records)
     model.scorer.on_batch = lambda: ctx.progress(model.scorer.tokens, total, unit="tokens")
 
@@ -52,7 +54,7 @@ def _encoded(source: Files, model: LoadedModel) -> Iterator[tuple[list[int], int
                 tokenizer = model.require_tokenizer(where, ", or give `tokens`")
                 yield [tokenizer.context_id, *tokenizer.encode(text)], len(text.encode())
             elif "text" in record:
-                raise UserError(f"{where}: `text` is {json.dumps(text)[:40]}, not a string. Put it in quotes.")
+                raise UserError(f"{where}: `text` is {json.dumps(text)[:40]}, not a string. Fix or remove the record.")
             else:
                 raise UserError(
                     f"{where}: the record has neither `text` nor `tokens`, only {list(record)[:20]}. Add one of them."

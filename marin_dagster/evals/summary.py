@@ -25,6 +25,7 @@ class Metric:
     unit: str  # what `count` counts
     higher_is_better: bool | None
     items: str
+    chance: float | None = None  # what guessing gets, where that is known
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,12 @@ from typing import Any
 import datasets
 import pyarrow as pa
 from lm_eval.api.group import Group
+from lm_eval.api.registry import metric_registry
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.config.group import GroupConfig
 
 from marin_dagster.core import StorePath, UserError
+from marin_dagster.core.errors import LeaseLost
 from marin_dagster.data.decoding import text_chunks
 from marin_dagster.evals.definitions import Definition, Function, stock_folder
 from marin_dagster.evals.observed import ObservedTask, TaskData, module_file
@@ -52,6 +54,7 @@ def load_task(observed: ObservedTask, scratch: Path, seed: int) -> list[Configur
                 for member in definition.members:
                     group.add(load(member))
                 return group
+            _check_metrics(config)
             dataset = _dataset(observed.data[definition.name], scratch)
             _fit_splits(config, dataset)
             task = _Task({**config, "num_fewshot": int(config.get("num_fewshot") or 0)}, dataset)
@@ -66,14 +69,25 @@ def blame(task: str) -> Iterator[None]:
     """The harness reports a fault in a definition or its data with whatever exception it runs into."""
     try:
         yield
-    except (UserError, OSError, MemoryError):
-        raise
+    except (UserError, LeaseLost, OSError, MemoryError, RuntimeError):
+        raise  # Already clear, or the fault of the machine.
     except Exception as error:
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         raise UserError(
             f"lm-eval cannot run {task}: {type(cause).__name__}: {cause}. "
             "Check that its definition is right, and that its data has the fields that the definition uses."
         ) from error
+
+
+def _check_metrics(config: dict[str, Any]) -> None:
+    """The harness would download the code of a metric that it does not know, which no key would cover."""
+    for entry in [] if config.get("process_results") else config.get("metric_list") or []:
+        name = entry.get("metric")
+        if isinstance(name, str) and (entry.get("hf_evaluate") or name not in metric_registry):
+            raise UserError(
+                f"{config['task']} would fetch the metric {name!r} from the hub. Use one of lm-eval's own "
+                f"({', '.join(sorted(metric_registry))}), or a `!function`."
+            )
 
 
 def _fit_splits(config: dict[str, Any], dataset: datasets.DatasetDict) -> None:
@@ -109,15 +123,20 @@ def _dataset(data: TaskData, scratch: Path) -> datasets.DatasetDict:
             file.path.download(cache / "folder" / file.name)
         return datasets.load_dataset(str(cache / "folder"), **options)
 
-    splits = {}
+    options.pop("encoding", None)  # The copies below are UTF-8.
+    splits: dict[str, datasets.Dataset] = {}
     for split in data.files:
         files, kind = data.listing(split), data.format_of(split)
         if kind == "json" and not data.options and not any(_is_array(file.path) for file in files):
             splits[split] = _table([row for file in files for _, row in read_records(file.path)], files[0].path.url)
             continue
-        copies = [cache / f"{len(splits)}-{index}-{Path(file.name).name}" for index, file in enumerate(files)]
+        copies = [cache / f"{len(splits)}-{index}.{kind}" for index in range(len(files))]
         for file, target in zip(files, copies, strict=True):
-            file.path.download(target)
+            if kind in ("parquet", "arrow"):
+                file.path.download(target)
+                continue
+            with file.path.open("rb") as saved, target.open("w", encoding="utf-8", newline="") as clean:
+                clean.writelines(text_chunks(saved, file.path.url, data.options.get("encoding")))
         splits[split] = datasets.load_dataset(kind, data_files=list(map(str, copies)), **options)["train"]
     return datasets.DatasetDict(splits)
 

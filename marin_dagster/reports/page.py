@@ -74,6 +74,7 @@ def _row(key: str, cells: list[Metric | None]) -> dict[str, Any]:
         "key": key,
         "name": "Mean over domains" if key == "bpb/macro" else key.removeprefix("bpb/"),
         "cells": cells,
+        "chance": first.chance if comparable else None,
         "best": (max if first.higher_is_better else min)(values) if ranked else None,
         "over": f"{first.count:,} {first.unit.removesuffix('s' * (first.count == 1))}" if comparable else None,
     }

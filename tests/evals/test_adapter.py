@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+import tokenizers
 from lm_eval.api.instance import Instance
 
-from marin_dagster.core import UserError
+from marin_dagster.core import StorePath, UserError
+from marin_dagster.data.tokenizer import TextTokenizer
 from marin_dagster.evals.adapter import JaxLM
 from marin_dagster.evals.generation import Prompt, choose
+from marin_dagster.evals.loading import LoadedModel
 from marin_dagster.evals.scorer import Scorer
 
 LONG = "red apple blue ocean green grass white cloud black night " * 8
@@ -61,6 +64,15 @@ def test_bos_goes_before_a_prompt_if_the_tokenizer_puts_it_there(checkpoint, exp
     encode = checkpoint.tokenizer.encode
     ((logprob, _),) = lm.loglikelihood(requests(("red", " ocean")))
     assert logprob == expected([lm.prefix_token_id, *encode("red")], encode(" ocean"))
+
+
+@pytest.mark.parametrize(("template", "added"), [("<s> $A", True), ("$A", False)])
+def test_the_tokenizers_template_decides_on_bos(tmp_path, template, added):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"<s>": 0, "</s>": 1, "a": 2}, []))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=[("<s>", 0)])
+    tokenizer = TextTokenizer(backend.to_str(), eos_token="</s>", bos_token="<s>")
+    tokenizer.save(StorePath(tmp_path))
+    assert LoadedModel(None, tokenizer, StorePath(tmp_path), {}).adds_bos() is added
 
 
 def test_rolling_gives_the_last_window_a_full_context(lm, expected):

@@ -92,6 +92,11 @@ def test_bad_records_name_file_and_line(lab, tmp_path, line, message):
         lab.build(Score("bad", model=lab.model, source=tmp_path / "bad.jsonl"))
 
 
+def test_an_empty_file_is_an_error(lab, jsonl):
+    with pytest.raises(UserError, match=r"empty\.jsonl holds no records"):
+        lab.build(Score("empty", model=lab.model, source=jsonl("empty.jsonl", [])))
+
+
 def test_a_model_is_a_folder_if_it_can_be_and_else_a_hub_id(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("models/tiny").mkdir(parents=True)

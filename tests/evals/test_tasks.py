@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from marin_dagster import launch
 from marin_dagster.core import HubFiles, UserError, plan
 from marin_dagster.evals import Evaluate, HarnessTask
 from marin_dagster.evals.definitions import resolve, stock_folder
@@ -96,6 +97,7 @@ def test_a_users_task_runs_and_leaves_nothing_behind(evaluate, quiz, tmp_path, m
     assert scores.result == {"quiz/acc": pytest.approx(2 / 3)}
     summary = read_summary(scores)
     assert summary.metrics["quiz/acc"].stderr == pytest.approx(1 / 3)
+    assert summary.metrics["quiz/acc"].chance == 0.5
     assert summary.counts == {"quiz": {"items": 3, "available": 3, "requests": 6, "truncated": 0}}
     assert [json.loads(row["metrics"]) for row in rows_of(scores)] == [{"acc": 1}, {"acc": 1}, {"acc": 0}]
     assert set(tmp_path.rglob("*")) == before
@@ -139,7 +141,7 @@ def test_an_edit_that_keeps_size_and_time_is_scored_afresh(lab, evaluate, quiz):
 
 def test_data_in_other_forms_gives_the_same_items(evaluate, quiz, tmp_path):
     (tmp_path / "saved.jsonl").write_bytes(FILES["items.jsonl"].replace("\n", "\r\n\r\n").encode("utf-16"))
-    (tmp_path / "array.json").write_text(json.dumps(ITEMS, indent=2))
+    (tmp_path / "array.json").write_text(json.dumps(ITEMS, indent=2), "utf-16")
     (tmp_path / "folder").mkdir()
     pq.write_table(pa.Table.from_pylist(ITEMS), tmp_path / "folder" / "test.parquet")
     names = ("saved.jsonl", "array.json", "folder/*.parquet")
@@ -148,6 +150,18 @@ def test_data_in_other_forms_gives_the_same_items(evaluate, quiz, tmp_path):
     metrics = read_summary(evaluate(quiz, *tasks, folder)).metrics
     assert len(metrics) == 5
     assert len(set(metrics.values())) == 1
+
+
+def test_a_spreadsheets_csv(evaluate, quiz, tmp_path):
+    (tmp_path / "items.csv").write_bytes("prompt,gold\r\nred apple,0\r\n\r\ngreen grass,1\r\n".encode("utf-16"))
+    task = HarnessTask(quiz, data={"test": tmp_path / "items.csv"}, overrides={"doc_to_choice": ["blue", "white"]})
+    assert evaluate(task).result == {"quiz/acc": 1}
+
+
+def test_a_task_reaches_a_job_process(lab, quiz):
+    step = Evaluate("scores", model=lab.model, tasks=[quiz], limit=2)
+    lab.build(lab.model)
+    assert launch.build(step, lab.store, inline=False).result == {"quiz/acc": 1}
 
 
 def test_a_group_of_a_users_tasks(evaluate, quiz):
@@ -219,6 +233,13 @@ def test_stock_names_resolve_as_in_the_harness():
     assert [leaf.config["num_fewshot"] for leaf in stem.leaves()] == [5] * 19
 
 
+def test_tasks_of_one_group_share_neither_name_nor_files():
+    with pytest.raises(UserError, match="two different tasks called 'arc'"):
+        identity("ai2_arc", overrides={"task": "arc"})
+    with pytest.raises(UserError, match="cannot share one set of data files"):
+        identity("ai2_arc", data={"test": "arc.jsonl"})
+
+
 def test_a_hub_dataset_counts_by_commit():
     pinned = [HarnessTask("piqa", overrides={"dataset_kwargs": {"revision": digit * 40}}).observe() for digit in "ab"]
     assert pinned[0].contents.data["piqa"].hub == HubFiles("baber/piqa", "a" * 40, repo_type="dataset")
@@ -248,6 +269,7 @@ def test_tasks_that_are_refused_by_the_plan(task, message):
         ("quiz.yaml", "helpers.prompt", "gone.prompt", "has no module"),
         ("quiz.yaml", "{test:", "{dev:", "needs items in the split 'test'"),
         ("quiz.yaml", "task: quiz", "task: bpb", "would be called 'bpb'"),
+        ("base/common.yaml", "metric: acc", "metric: accuracy", "would fetch the metric 'accuracy'"),
         ("helpers.py", '"prompt"', '"query"', "cannot run quiz: KeyError: 'query'"),
         ("items.jsonl", '"gold": 1}', '"gold": 1', "items.jsonl, line 2: invalid JSON"),
         ("items.jsonl", '"gold": 1', '"gold": "B"', "values of 'gold' differ in type"),

@@ -29,7 +29,10 @@ class Scores(Step):
     model: str | None = None
 
     def build(self, ctx):
-        metrics = {key: Metric(x, x / 50, 20, "items", "acc" in key, self.items) for key, x in self.values.items()}
+        metrics = {
+            key: Metric(value, value / 50, 20, "items", "acc" in key, self.items, 0.25 if "acc" in key else None)
+            for key, value in self.values.items()
+        }
         counts = {"quiz": {"requests": 80, "truncated": 3}} if self.model else {}
         provenance = {"model": self.model, "dtype": "float32"} if self.model else {}
         return write_summary(ctx, Summary(metrics, counts, provenance), {}, {})
@@ -71,8 +74,8 @@ def test_tables_and_provenance(build):
         ["Domain", "small", "baseline", "Over"],
         ["web", "2.500 ± 0.050", "3.500 ± 0.070", "20 items"],
         ["Mean over domains", "2.500 ± 0.050", "3.500 ± 0.070", "20 items"],
-        ["Score", "small", "Over"],
-        ["quiz/acc", "0.500 ± 0.010", "20 items"],
+        ["Score", "small", "Chance", "Over"],
+        ["quiz/acc", "0.500 ± 0.010", "0.250", "20 items"],
         ["Run", "Steps", "Tokens", "Loss of the last step"],
         ["small", "3", "3,000", "4.250"],
     ]
@@ -92,7 +95,7 @@ def test_golden_page_ignores_names_and_order(build):
 
     page = before_provenance(Report("report", runs={"a": Run("run")}, scores={"a": MODEL, "b": BASELINE}))
     assert page == before_provenance(Report("other", runs={"a": Run("renamed")}, scores={"b": BASELINE, "a": MODEL}))
-    assert hashlib.sha256(page.encode()).hexdigest()[:16] == "cf893b0c214d2ed1"
+    assert hashlib.sha256(page.encode()).hexdigest()[:16] == "a8067f4477b54459"
 
 
 def test_scores_of_different_items_are_not_ranked(build):
