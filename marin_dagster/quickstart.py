@@ -17,7 +17,7 @@ from marin_dagster.training import MuonH, Train
 DATA = "MARIN_QUICKSTART_DATA"
 """The variable that carries --data to the processes that Dagster starts."""
 
-_TOKENS = 614_400
+_TOKENS = 512_000
 _EVAL_BYTES = 40_000
 _MOST_DOMAINS = 12
 # A domain needs enough text for a training sequence and for held-out documents.
@@ -47,7 +47,9 @@ def quickstart(data: str | os.PathLike[str] | None = None) -> Report:
         train[label], validation[label] = Holdout.split(name, unique, fraction=0.05, min_documents=2)
     tokenizer = Tokenizer.bpe("quickstart/tokenizer", list(train.values()), vocab_size=2048, sample_bytes=3_000_000)
     mixture = {
-        Tokenize(f"{text.name.removesuffix('-train')}-tokens", documents=text, tokenizer=tokenizer): corpus.weights[label]
+        Tokenize(f"{text.name.removesuffix('-train')}-tokens", documents=text, tokenizer=tokenizer): corpus.weights[
+            label
+        ]
         for label, text in train.items()
     }
     model = Train(
@@ -55,8 +57,9 @@ def quickstart(data: str | os.PathLike[str] | None = None) -> Report:
         model=GrugMoe.cpu(64),
         data=mixture,
         tokens=corpus.tokens,
-        batch_size=8,
-        optimizer=MuonH(),
+        batch_size=4,
+        # The heuristics were fitted on runs a thousand times longer. These rates come from a small sweep.
+        optimizer=MuonH(learning_rate=0.015, adam_learning_rate=0.03),
         checkpoint_every=corpus.tokens / 4,
     )
     task = HeldOutTask("quickstart/task", domains=validation, items=100)

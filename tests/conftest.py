@@ -6,17 +6,17 @@ import tempfile
 import time
 import urllib.request
 import uuid
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from marin_dagster import launch
 from marin_dagster.core import Store
+from tests.shell import ROOT, Shell
 
-ROOT = Path(__file__).parent.parent
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -99,3 +99,24 @@ def s3_store(minio, monkeypatch):
     store = Store(f"s3://{bucket}/lab/store")
     store.root.fs.mkdir(bucket)
     return store
+
+
+@pytest.fixture(params=["store", pytest.param("s3_store", marks=pytest.mark.integration)])
+def any_store(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """The command line, in a folder whose ./store is the `store` fixture."""
+    shell = Shell(tmp_path)
+    yield shell
+    shell.close()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A folder for `gated` steps. It is opened when the test ends, so that no job outlives a failed test."""
+    (tmp_path / "gate").mkdir()
+    yield tmp_path / "gate"
+    (tmp_path / "gate/open").touch()

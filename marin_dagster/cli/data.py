@@ -54,7 +54,9 @@ def tokenize(args: argparse.Namespace, reply: Reply) -> None:
     documents = store.find(args.input)
     found = artifact_or_location(args.tokenizer, store)
     tokenizer: Input = (
-        Tokenizer.pretrained(found, f"{args.name}-tokenizer", eos_token=args.eos_token) if isinstance(found, str) else found
+        Tokenizer.pretrained(found, f"{args.name}-tokenizer", eos_token=args.eos_token)
+        if isinstance(found, str)
+        else found
     )
     step = Tokenize(args.name, documents=documents, tokenizer=tokenizer, workers=args.workers)
     show_artifact(build_one(step, store), reply, briefly=True)
@@ -64,7 +66,9 @@ def cat(args: argparse.Namespace, reply: Reply) -> None:
     """Print a dataset or a token cache as JSON Lines."""
     artifact = store_of(args).find(args.name)
     if artifact.produces not in ("documents", "tokens"):
-        raise UserError(f"{artifact.name} holds {artifact.produces}, not documents or tokens. Try `marin-dagster show`.")
+        raise UserError(
+            f"{artifact.name} holds {artifact.produces}, not documents or tokens. Try `marin-dagster show`."
+        )
     if problems := artifact.damage():
         raise UserError(f"{artifact.name} is damaged: {problems[0]}. Build it again.")
     records: Iterator[dict[str, Any]]

@@ -21,7 +21,9 @@ def register(commands: Any) -> None:
 def ls(args: argparse.Namespace, reply: Reply) -> None:
     """List the artifacts that have a name."""
     store = store_of(args)
-    artifacts = [one for one in (store.artifacts() if store.exists() else []) if fnmatch.fnmatch(one.name, args.pattern)]
+    artifacts = [
+        one for one in (store.artifacts() if store.exists() else []) if fnmatch.fnmatch(one.name, args.pattern)
+    ]
     rows = [[one.name, one.kind, one.digest[:12], size(one.size), _when(one.entry.record["time"])] for one in artifacts]
     reply(
         [_brief(artifact) for artifact in artifacts],
@@ -76,7 +78,11 @@ def show_artifact(artifact: Artifact, reply: Reply, *, briefly: bool = False) ->
             "children": {child.name: child.digest for child in artifact.children()},
             "keys under this name": {_when(move["time"]): move["key"] for move in moves if len(moves) > 1},
         }
-    blocks = [f"{title}\n{table(rows.items(), '  ')}" if title else table(rows.items()) for title, rows in sections.items() if rows]
+    blocks = [
+        f"{title}\n{table(rows.items(), '  ')}" if title else table(rows.items())
+        for title, rows in sections.items()
+        if rows
+    ]
     reply(document, "\n\n".join(blocks))
 
 

@@ -26,7 +26,9 @@ _TEMPLATE = Path(__file__).parent / "template"
 
 def register(commands: Any) -> None:
     add_command(commands, "init", init).add_argument("folder", metavar="DIR", type=Path)
-    parsers = {name: add_command(commands, name, handler) for name, handler in (("plan", plan), ("run", run), ("ui", ui))}
+    parsers = {
+        name: add_command(commands, name, handler) for name, handler in (("plan", plan), ("run", run), ("ui", ui))
+    }
     for parser in parsers.values():
         parser.add_argument("-f", "--file", type=Path, help="default: ./definitions.py")
     for name in ("plan", "run"):
@@ -85,7 +87,7 @@ def init(args: argparse.Namespace, reply: Reply) -> None:
     written = [str(name) for name in files if name not in kept]
     reply(
         {"path": str(args.folder.absolute()), "files": written},
-        f"Wrote {', '.join(written)} in {args.folder}.\nThere, `marin-dagster plan` shows what `marin-dagster run` builds.",
+        f"Wrote {', '.join(written)} in {args.folder}.\nThere, try `marin-dagster plan`, then `marin-dagster run`.",
     )
 
 
@@ -128,7 +130,9 @@ def run(args: argparse.Namespace, reply: Reply) -> int:
     else:
         outcomes = run_through_dagster(lab, store, targets)
     document = summarize(outcomes)
-    reply(document, ", ".join(f"{len(names)} {status}" for status, names in document.items() if status != "errors") + ".")
+    reply(
+        document, ", ".join(f"{len(names)} {status}" for status, names in document.items() if status != "errors") + "."
+    )
     return 1 if document["failed"] else 0
 
 
@@ -162,7 +166,10 @@ def _run_inline(lab: Lab, store: Store, targets: list[Step], *, debug: bool) -> 
 def summarize(outcomes: list[Outcome]) -> dict[str, Any]:
     statuses = ("built", "reused", "failed", "skipped")
     names = {status: [outcome.step.name for outcome in outcomes if outcome.status == status] for status in statuses}
-    return {**names, "errors": {outcome.step.name: outcome.reason for outcome in outcomes if outcome.status == "failed"}}
+    return {
+        **names,
+        "errors": {outcome.step.name: outcome.reason for outcome in outcomes if outcome.status == "failed"},
+    }
 
 
 def ui(args: argparse.Namespace, reply: Reply) -> None:

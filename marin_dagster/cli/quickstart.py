@@ -30,7 +30,9 @@ def quickstart(args: argparse.Namespace, reply: Reply) -> int:
         reply(document, f"The quickstart stopped: {', '.join(document['failed'])} failed, for the reason above.")
         return 1
     artifacts = {outcome.step.name: outcome.artifact for outcome in outcomes if outcome.artifact}
-    model, scores, unigram, report = (artifacts[f"quickstart/{part}"] for part in ("model", "scores", "unigram", "report"))
+    model, scores, unigram, report = (
+        artifacts[f"quickstart/{part}"] for part in ("model", "scores", "unigram", "report")
+    )
     bits = {
         name.removeprefix("bpb/"): {"model": scores.result[name], "unigram": baseline}
         for name, baseline in sorted(unigram.result.items(), key=lambda item: (item[0] == "bpb/macro", item[0]))
@@ -40,7 +42,14 @@ def quickstart(args: argparse.Namespace, reply: Reply) -> int:
     page, ui = (report.path / REPORT_FILE).url, _ui_command(args)
     rows = [[domain, f"{pair['model']:.3f}", f"{pair['unigram']:.3f}"] for domain, pair in bits.items()]
     reply(
-        {**document, "tokens": model.result["tokens"], "bits_per_byte": bits, "accuracy": accuracy, "report": page, "ui": ui},
+        {
+            **document,
+            "tokens": model.result["tokens"],
+            "bits_per_byte": bits,
+            "accuracy": accuracy,
+            "report": page,
+            "ui": ui,
+        },
         f"\n{len(document['built'])} steps built and {len(document['reused'])} reused. "
         f"The model was trained on {model.result['tokens']:,} tokens.\n\n"
         f"{table([['Held-out bits per byte', 'model', 'unigram'], *rows])}\n\n"

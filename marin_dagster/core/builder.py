@@ -102,7 +102,10 @@ def _in_canonical_order(record: Any) -> Any:
     def rank(key: Any) -> Any:
         if isinstance(key, int | float):
             return (0, key)
-        return (1, key if isinstance(key, str) else canonical_json(canonical(key, lambda one: getattr(one, "digest", ""))))
+        return (
+            1,
+            key if isinstance(key, str) else canonical_json(canonical(key, lambda one: getattr(one, "digest", ""))),
+        )
 
     def ordered(value: Any) -> Any:
         if type(value) is dict:
@@ -111,7 +114,7 @@ def _in_canonical_order(record: Any) -> Any:
             return type(value)(ordered(item) for item in value)
         return _in_canonical_order(value) if is_record(value) and not isinstance(value, Artifact | Source) else value
 
-    fields = {field.name: ordered(getattr(record, field.name)) for field in config_fields(type(record))}
+    fields = {field.name: ordered(getattr(record, field.name)) for field in config_fields(record)}
     return dataclasses.replace(record, **fields)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
 
-from marin_dagster.core.hashing import canonical_json
+from marin_dagster.core.hashing import canonical_json, hash_json
 
 _BY_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, complex, range)
 
@@ -53,8 +53,7 @@ def canonical(value: Any, other: Callable[[Any], Any], *, whole_floats: bool = F
         if hasattr(type(value), "__array__") and hasattr(value, "tolist") and hasattr(value, "shape"):
             if value.shape == ():
                 return form(value.tolist())
-            items = canonical_json(form(value.tolist())).encode()
-            return {"$array": hashlib.sha256(items).hexdigest(), "dtype": str(value.dtype)}
+            return {"$array": hash_json(form(value.tolist())), "dtype": str(value.dtype)}
         return other(value)
 
     return form(value)

@@ -227,7 +227,7 @@ class _Reach:
 
     def _instance(self, value: Any) -> Any:
         if is_record(value):
-            state = {field.name: getattr(value, field.name) for field in config_fields(type(value))}
+            state = {field.name: getattr(value, field.name) for field in config_fields(value)}
         else:
             slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
             state = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
@@ -252,5 +252,3 @@ def _cells(function: FunctionType) -> dict[str, Any]:
         except ValueError:
             continue
     return cells
-
-

@@ -22,19 +22,24 @@ def placement(default: T) -> T:
     return dataclasses.field(default=default, metadata={"placement": True})
 
 
+def config_fields(record: Any) -> tuple[dataclasses.Field[Any], ...]:
+    """The fields of a dataclass instance that count in a key."""
+    return _config_fields(record.__class__)
+
+
 @functools.lru_cache(maxsize=1024)
-def config_fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
-    """The fields of a dataclass that count in a key."""
+def _config_fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
     return tuple(field for field in dataclasses.fields(cls) if field.init and not field.metadata.get("placement"))
 
 
 def default_of(field: dataclasses.Field[Any]) -> list[Any]:
     """The field's default in a list, which is empty if it has none."""
     # By type, since a class that reached a job by value has its own copy of the sentinel.
-    missing = type(dataclasses.MISSING)
+    missing: Any = type(dataclasses.MISSING)
+    factory: Any = field.default_factory
     if not isinstance(field.default, missing):
         return [field.default]
-    return [] if isinstance(field.default_factory, missing) else [field.default_factory()]
+    return [] if isinstance(factory, missing) else [factory()]
 
 
 def is_record(value: Any) -> bool:
@@ -59,14 +64,14 @@ def links_in(value: Any) -> Iterator[Link]:
 
 def links_of(record: Any) -> Iterator[Link]:
     """Every link in a dataclass's config fields."""
-    for field in config_fields(type(record)):
+    for field in config_fields(record):
         yield from links_in(getattr(record, field.name))
 
 
 def replace_links(record: T, replace: Callable[[Link], Any]) -> T:
     """A copy of a dataclass with `replace(link)` for each link; the same object if it holds none."""
     changes = {}
-    for field in config_fields(type(record)):
+    for field in config_fields(record):
         value = getattr(record, field.name)
         if any(True for _ in links_in(value)):
             changes[field.name] = _replaced(value, replace)

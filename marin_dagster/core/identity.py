@@ -110,7 +110,7 @@ class _Encoder:
         form = {"$type": self._type(cls, built_in)}
         if not built_in and isinstance(record, Step) and record.produces != Step.produces:
             form["$produces"] = record.produces
-        for field in config_fields(cls):
+        for field in config_fields(record):
             self._path.append(field.name)
             value = self.value(getattr(record, field.name), whole_floats=built_in)
             if self._is_default(field, value, built_in):

@@ -52,11 +52,11 @@ class KeyLog(Journal):
         """Each claim with its outcome, oldest first."""
         entries = self.entries()
         outcomes = {entry.number - 1: entry.record for entry in entries}
-        attempts = []
+        attempts: list[dict[str, Any]] = []
         for claim in entries:
             if claim.record["event"] != "claimed":
                 continue
-            end = outcomes.get(claim.number) or {"event": "died" if self.why_dead(claim) else "running"}
+            end: dict[str, Any] = outcomes.get(claim.number) or {"event": "died" if self.why_dead(claim) else "running"}
             attempts.append(
                 {
                     "attempt": claim.number,

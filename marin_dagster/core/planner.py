@@ -144,7 +144,9 @@ class Planner:
         if artifact is None:
             return Decision(step, "build", self._why_missing(step.name, key, identity), key, resolved=resolved)
         if drift := changed_default(artifact.entry.record["identity"], vars(identity)):
-            raise UserError(f"{step.name}: {drift}, but the version did not. Raise the version, or restore the default.")
+            raise UserError(
+                f"{step.name}: {drift}, but the version did not. Raise the version, or restore the default."
+            )
         built_as = artifact.entry.record["name"]
         reason = "the store has its key" + (f", built as {built_as}" if built_as != step.name else "")
         reason = "its record is enough: nothing needs its files" if retired else reason

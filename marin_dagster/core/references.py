@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from marin_dagster.core.errors import UserError
-from marin_dagster.core.fields import Link, links_of
+from marin_dagster.core.fields import Link, is_record, links_in, links_of
 
 if TYPE_CHECKING:
     from marin_dagster.core.artifact import Artifact
@@ -72,5 +72,6 @@ class ChildReference(Reference):
 
 
 def has_references(config: Any) -> bool:
-    """Whether a dataclass still holds a value that waits for an upstream result, and so cannot be validated."""
-    return any(isinstance(link, ResultReference) for link in links_of(config))
+    """Whether a step or a config value holds something that waits for an upstream result, so cannot be validated."""
+    links = links_of(config) if is_record(config) and not isinstance(config, Reference) else links_in(config)
+    return any(isinstance(link, ResultReference) for link in links)

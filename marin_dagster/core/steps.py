@@ -15,6 +15,8 @@ from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import Link, links_in, links_of, placement
 from marin_dagster.core.names import check_name
 from marin_dagster.core.references import ChildReference, Reference, ResultReference, has_references
+from marin_dagster.core.sources import Stored
+from marin_dagster.core.validation import require_counts
 
 if TYPE_CHECKING:
     from marin_dagster.core.context import Context, Output
@@ -66,8 +68,7 @@ class Step(_Declaration):
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        if not isinstance(self.retries, int) or self.retries < 0:
-            raise UserError(f"{self.name}: retries must be a whole number, 0 or more, not {self.retries!r}.")
+        require_counts(self, "retries", least=0)
         for field, wanted in self.accepts.items():
             for link in links_in(getattr(self, field)):
                 if isinstance(link, Step | Artifact) and link.produces != wanted:
@@ -110,4 +111,5 @@ class Step(_Declaration):
         return ChildReference(self, label)
 
 
-Input: TypeAlias = Step | Artifact
+Input: TypeAlias = Step | Artifact | Stored | ChildReference
+"""Whatever stands for an artifact in a step's config."""

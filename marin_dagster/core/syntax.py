@@ -12,6 +12,7 @@ import importlib.machinery
 import linecache
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -58,10 +59,9 @@ _files: dict[str, SourceFile] = {}
 
 def source_file(filename: str, *, reread: bool = False) -> SourceFile | None:
     if reread or filename not in _files:
-        if not filename.startswith("<"):
-            linecache.checkcache(filename)
-            if len(linecache.cache.get(filename, ())) == 4 and linecache.cache[filename][1] is not None:
-                del linecache.cache[filename]  # An edit can keep a file's size and time.
+        # A notebook's cells live only in this cache. A file is read afresh, as an edit can keep its size and time.
+        if Path(filename).is_file():
+            linecache.cache.pop(filename, None)
         if not (lines := linecache.getlines(filename)):
             return None
         try:

@@ -10,7 +10,14 @@ if TYPE_CHECKING:
     from marin_dagster.data.documents import read_documents, write_documents
 
 __all__ = [
-    "ExactDedup", "Holdout", "Ingest", "Tokenize", "Tokenizer", "machine_corpus", "read_documents", "write_documents",
+    "ExactDedup",
+    "Holdout",
+    "Ingest",
+    "Tokenize",
+    "Tokenizer",
+    "machine_corpus",
+    "read_documents",
+    "write_documents",
 ]
 
 

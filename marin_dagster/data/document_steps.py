@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from marin_dagster.core import Artifact, Context, Files, Input, Output, Step, Stored, UserError, placement
+from marin_dagster.core import Context, Files, Input, Output, Step, UserError, placement
+from marin_dagster.core.validation import require_counts
 
 FORMATS = ("text", "jsonl", "parquet")
 
@@ -42,9 +43,9 @@ class Ingest(Step):
     def check(self) -> None:
         if not isinstance(self.source, Files):
             raise UserError(f"{self.name}: source must name files, folders, globs or URLs, not {self.source!r}.")
-        require_count(self, "workers", at_least=1)
+        require_counts(self, "workers")
         if self.split_bytes is not None:
-            require_count(self, "split_bytes", at_least=4)  # The longest UTF-8 character.
+            require_counts(self, "split_bytes", least=4)  # The longest UTF-8 character.
         if self.format not in (None, *FORMATS):
             raise UserError(f"{self.name}: format is {self.format!r}. Use one of {', '.join(FORMATS)}.")
         try:
@@ -120,8 +121,8 @@ class Holdout(Step):
     def check(self) -> None:
         if self.part not in ("train", "validation"):
             raise UserError(f"{self.name}: part is {self.part!r}. Use 'train' or 'validation'.")
-        require_count(self, "seed", at_least=0)
-        require_count(self, "min_documents", at_least=0)
+        require_counts(self, "seed", least=0)
+        require_counts(self, "min_documents", least=0)
         in_range = isinstance(self.fraction, int | float) and 0 <= self.fraction < 1
         if not in_range or self.fraction == self.min_documents == 0:
             raise UserError(
@@ -143,17 +144,10 @@ class Holdout(Step):
 
 def as_inputs(value: Input | Sequence[Input]) -> Sequence[Input]:
     """Lets one input stand for a list of one."""
-    return (value,) if isinstance(value, Step | Artifact | Stored) else value
+    return (value,) if isinstance(value, Input) else value
 
 
 def require_inputs(step: Step, field: str) -> None:
     value = getattr(step, field)
     if not isinstance(value, list | tuple) or not value:
         raise UserError(f"{step.name}: {field} must be a list of one or more steps that produce documents.")
-
-
-def require_count(step: Step, field: str, *, at_least: int) -> None:
-    """Accepts 1e6 as well as 1000000."""
-    value = getattr(step, field)
-    if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 != 0 or value < at_least:
-        raise UserError(f"{step.name}: {field} is {value!r}. Use a whole number of at least {at_least}.")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from marin_dagster.core import Context, Files, HubFiles, Input, Output, Step, UserError, placement
-from marin_dagster.data.document_steps import as_inputs, require_count, require_inputs
+from marin_dagster.core.validation import require_counts
+from marin_dagster.data.document_steps import as_inputs, require_inputs
 
 # All that is read from a model folder, so weights beside them are neither hashed nor downloaded.
 TOKENIZER_FILES = (
@@ -40,8 +41,8 @@ class BpeTokenizer(Step):
 
     def check(self) -> None:
         require_inputs(self, "documents")
-        require_count(self, "vocab_size", at_least=257)  # Every byte, and EOS.
-        require_count(self, "sample_bytes", at_least=1)
+        require_counts(self, "vocab_size", least=257)  # Every byte, and EOS.
+        require_counts(self, "sample_bytes")
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.data.bpe import train_bpe
@@ -148,7 +149,7 @@ class Tokenize(Step):
     workers: int = placement(1)
 
     def check(self) -> None:
-        require_count(self, "workers", at_least=1)
+        require_counts(self, "workers")
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.data.cache_writer import write_cache

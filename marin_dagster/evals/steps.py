@@ -8,15 +8,14 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from marin_dagster.core import Artifact, Context, Files, HubFiles, Input, Output, Step, Stored, UserError, placement
-from marin_dagster.core.references import ChildReference
+from marin_dagster.core import Context, Files, HubFiles, Input, Output, Step, UserError, placement
+from marin_dagster.core.validation import require_counts
 from marin_dagster.evals.tasks import HarnessTask
 
 Model = Input | Files | HubFiles | str | os.PathLike[str]
 Task = Input | HarnessTask | str | os.PathLike[str]
 
 # What may stand for an artifact when a step is declared.
-ANY_INPUT = (Step, Artifact, Stored, ChildReference)
 HUB_MODEL_FILES = ("*.json", "*.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TASK_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
@@ -49,7 +48,7 @@ class Score(Step):
         _check_model(self.name, self.model)
         if not isinstance(self.source, Files):
             raise UserError(f"{self.name}: source must name a JSON Lines file, not {self.source!r}.")
-        _check_whole(self, "batch_tokens", least=1)
+        require_counts(self, "batch_tokens")
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.evals.scoring import score_records
@@ -82,7 +81,7 @@ class Evaluate(Step):
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", _as_model(self.model))
         tasks: Any = self.tasks
-        if isinstance(tasks, (str, os.PathLike, HarnessTask, *ANY_INPUT)):
+        if isinstance(tasks, str | os.PathLike | HarnessTask | Input):
             tasks = [tasks]
         if isinstance(tasks, list | tuple):
             tasks = tuple(HarnessTask(task) if isinstance(task, str | os.PathLike) else task for task in tasks)
@@ -95,14 +94,14 @@ class Evaluate(Step):
             raise UserError(
                 f"{self.name} has nothing to evaluate. Give it domains={{label: documents}} or tasks=[...]."
             )
-        if not isinstance(self.tasks, tuple) or not all(isinstance(t, (HarnessTask, *ANY_INPUT)) for t in self.tasks):
+        if not isinstance(self.tasks, tuple) or not all(isinstance(t, HarnessTask | Input) for t in self.tasks):
             raise UserError(f"{self.name}: tasks must be a list of task names, YAML paths, HarnessTasks or steps.")
         if self.domains:
             _check_domains(self.name, self.domains)
-        _check_whole(self, "limit", least=1, optional=True)
-        _check_whole(self, "max_bytes", least=4, optional=True)
-        _check_whole(self, "seed", least=0)
-        _check_whole(self, "batch_tokens", least=1)
+        require_counts(self, "limit", optional=True)
+        require_counts(self, "max_bytes", least=4, optional=True)
+        require_counts(self, "seed", least=0)
+        require_counts(self, "batch_tokens")
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.evals.evaluation import evaluate
@@ -123,7 +122,7 @@ class Unigram(Step):
     accepts: ClassVar = {"data": "tokens", "domains": "documents"}
     produces: ClassVar[str] = "scores"
 
-    data: Mapping[Input, float]
+    data: Mapping[Any, float]  # Weights by input.
     domains: Mapping[str, Input]
     max_bytes: int | None = None
 
@@ -134,7 +133,7 @@ class Unigram(Step):
                 f"{self.name}: data must be {{tokens step: weight}}, with no weight below 0 and at least one above."
             )
         _check_domains(self.name, self.domains)
-        _check_whole(self, "max_bytes", least=4, optional=True)
+        require_counts(self, "max_bytes", least=4, optional=True)
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.evals.unigram import score_unigram
@@ -164,8 +163,8 @@ class HeldOutTask(Step):
                 f"{self.name}: {self.task!r} cannot name a task. Start with a letter, go on with letters, digits, "
                 "'_' and '-', and avoid 'bpb'."
             )
-        _check_whole(self, "items", least=4)
-        _check_whole(self, "seed", least=0)
+        require_counts(self, "items", least=4)
+        require_counts(self, "seed", least=0)
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.evals.held_out import write_task
@@ -184,7 +183,7 @@ def _as_model(model: Model) -> Model:
 
 
 def _check_model(name: str, model: Model) -> None:
-    if not isinstance(model, (Files, HubFiles, *ANY_INPUT)):
+    if not isinstance(model, Files | HubFiles | Input):
         raise UserError(f"{name}: model is {model!r}. Give a Train step, a checkpoint, a model's folder or a hub id.")
 
 
@@ -192,15 +191,7 @@ def _check_domains(name: str, domains: Mapping[str, Input]) -> None:
     if not isinstance(domains, Mapping) or not domains:
         raise UserError(f"{name}: domains must be a dict of one or more labels to steps, such as {{'web': web}}.")
     for label, documents in domains.items():
-        if not isinstance(label, str) or not label or not isinstance(documents, ANY_INPUT):
+        if not isinstance(label, str) or not label or not isinstance(documents, Input):
             raise UserError(f"{name}: each domain needs a text label and a step that produces documents: {label!r}.")
         if label == "macro":
             raise UserError(f"{name}: 'macro' is the mean over domains, so no domain can have that label. Rename it.")
-
-
-def _check_whole(step: Step, name: str, *, least: int, optional: bool = False) -> None:
-    value = getattr(step, name)
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= least or value % 1:
-        raise UserError(f"{step.name}: {name} must be a whole number of at least {least}, not {value!r}.")

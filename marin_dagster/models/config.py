@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from marin_dagster.core import UserError, has_references
+from marin_dagster.core.validation import require_count
 
 if TYPE_CHECKING:
     import jax
@@ -72,11 +73,7 @@ class ModelConfig(abc.ABC):
     def _require_whole(self, *names: str, least: int = 1) -> None:
         """Stores 1e3 as 1000: the two give one key, so they must give one model."""
         for name in names:
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 != 0 or value < least:
-                raise UserError(
-                    f"{type(self).__name__}: {name} is {value!r}. Set it to a whole number of at least {least}."
-                )
+            require_count(f"{type(self).__name__}: {name}", value := getattr(self, name), least=least)
             object.__setattr__(self, name, int(value))
 
 

@@ -88,7 +88,11 @@ def _end_with_the_run() -> None:
 
 class _DagsterWatcher(Watcher):
     def __init__(
-        self, context: dg.AssetExecutionContext, step: Step, versions: Mapping[str, str], settled: Mapping[str, Artifact]
+        self,
+        context: dg.AssetExecutionContext,
+        step: Step,
+        versions: Mapping[str, str],
+        settled: Mapping[str, Artifact],
     ) -> None:
         self._context, self._step, self._versions, self._settled = context, step, versions, settled
         self.invocation = _invocation(context)

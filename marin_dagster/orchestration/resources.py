@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import dagster as dg
 
 from marin_dagster.core import Store, UserError
+from marin_dagster.core.validation import require_count
 from marin_dagster.launch import Profile
 from marin_dagster.launch.runner import default_jobs
 
@@ -43,5 +44,4 @@ class ComputeResource:
         for name, profile in self.profiles.items():
             if not isinstance(profile, Profile):
                 raise UserError(f"The compute profile {name!r} must be a Profile, not {profile!r}.")
-        if not isinstance(self.jobs, int) or self.jobs < 1:
-            raise UserError(f"jobs must be a whole number, 1 or more, not {self.jobs!r}.")
+        require_count("ComputeResource: jobs", self.jobs)

@@ -5,7 +5,6 @@ from dataclasses import field
 from typing import ClassVar
 
 from marin_dagster.core import Context, Input, Output, Step, UserError
-from marin_dagster.evals.steps import ANY_INPUT
 
 REPORT_FILE = "report.html"
 
@@ -27,7 +26,7 @@ class Report(Step):
     def check(self) -> None:
         for name, inputs in (("runs", self.runs), ("scores", self.scores)):
             if not isinstance(inputs, Mapping) or not all(
-                isinstance(label, str) and isinstance(step, ANY_INPUT) for label, step in inputs.items()
+                isinstance(label, str) and isinstance(step, Input) for label, step in inputs.items()
             ):
                 raise UserError(f"{self.name}: {name} must be a dict of labels to steps, such as {{'d64': step}}.")
         if not self.runs and not self.scores:

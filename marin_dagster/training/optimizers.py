@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from marin_dagster.core import has_references
+from marin_dagster.core.validation import require_number
 from marin_dagster.training import heuristics
 from marin_dagster.training.heuristics import RunSize
-from marin_dagster.training.validation import require_number
 
 if TYPE_CHECKING:
     import optax

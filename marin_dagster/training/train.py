@@ -3,26 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from marin_dagster.core import Artifact, Context, Input, Output, Step, UserError, placement
-from marin_dagster.core.fields import links_in
-from marin_dagster.core.references import ChildReference
+from marin_dagster.core import Context, Input, Output, Step, UserError, has_references, placement
+from marin_dagster.core.validation import require_count, require_number
 from marin_dagster.models import ModelConfig
 from marin_dagster.training import heuristics
 from marin_dagster.training.heuristics import RunSize
 from marin_dagster.training.optimizers import MuonH, Optimizer
-from marin_dagster.training.validation import require_count, require_number
 
 COMPUTE_DTYPES = ("float32", "bfloat16")
-_INPUTS = (Step, Artifact, ChildReference)
 
 
 def checkpoint_label(step: int) -> str:
     return f"step-{step:06d}"
-
-
-def _known(*values: Any) -> bool:
-    """Whether none of the values waits for an upstream result."""
-    return next(links_in(values), None) is None
 
 
 class Train(Step):
@@ -41,7 +33,7 @@ class Train(Step):
     produces: ClassVar[str] = "checkpoint"
 
     model: ModelConfig
-    data: Mapping[Input, float] | Input  # Weights are relative: they need not add up to 1.
+    data: Mapping[Any, float] | Input  # Weights by input. They need not add up to 1.
     tokens: float  # Rounded down to whole steps.
     batch_size: int | None = None  # Sequences; None is the heuristic.
     optimizer: Optimizer = MuonH()
@@ -52,13 +44,14 @@ class Train(Step):
     log_every: int = placement(10)  # Steps between waits for the device. Every step gets its row of metrics.
 
     def __post_init__(self) -> None:
-        if isinstance(self.data, _INPUTS):
+        if isinstance(self.data, Input):
             object.__setattr__(self, "data", {self.data: 1.0})
         super().__post_init__()
 
     def check(self) -> None:
         if not isinstance(self.model, ModelConfig):
             raise UserError(f"{self._setting('model')} is {self.model!r}. Pass a config, such as GrugMoe.cpu(64).")
+        self.model.to_json()  # A config that cannot be saved must fail now, not at the first checkpoint.
         if not isinstance(self.optimizer, Optimizer):
             raise UserError(f"{self._setting('optimizer')} is {self.optimizer!r}. Pass an Optimizer, such as MuonH().")
         if self.dtype not in COMPUTE_DTYPES:
@@ -115,7 +108,7 @@ class Train(Step):
     def checkpoint(self, step: int) -> Any:
         """The checkpoint after `step` steps, as another step's input. The last one is this step itself."""
         require_count(self._setting("checkpoint step"), step)
-        if _known(self.model, self.tokens, self.batch_size):
+        if not has_references([self.model, self.tokens, self.batch_size]):
             if step > self.steps:
                 raise UserError(f"{self.name} ends at step {self.steps:,}, so it has no checkpoint at step {step:,}.")
             if step == self.steps:
@@ -128,7 +121,7 @@ class Train(Step):
         return run_training(self, ctx)
 
     def _check_data(self) -> None:
-        if not isinstance(self.data, Mapping) or not all(isinstance(cache, _INPUTS) for cache in self.data):
+        if not isinstance(self.data, Mapping) or not all(isinstance(cache, Input) for cache in self.data):
             raise UserError(
                 f"{self._setting('data')} must be one Tokenize step, or a dict from such steps to their weights."
             )
@@ -150,7 +143,7 @@ class Train(Step):
                 require_number(self._setting(field), interval, "a number above 0, or None", lambda value: value > 0)
 
     def _require_known(self, *values: Any) -> None:
-        if not _known(*values):
+        if has_references(values):
             raise UserError(f"The size of {self.name} depends on an upstream result. Build its inputs first.")
 
     def _setting(self, field: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from marin_dagster.core import UserError
+from marin_dagster.core.errors import UserError
 
 
 def require_number(setting: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> None:
@@ -15,6 +15,15 @@ def require_number(setting: str, value: Any, wanted: str, holds: Callable[[float
         raise UserError(f"{setting} is {value!r}. Set it to {wanted}.")
 
 
-def require_count(setting: str, value: Any) -> None:
+def require_count(setting: str, value: Any, *, least: int = 1) -> None:
     """Accepts 1e6 as well as 1000000."""
-    require_number(setting, value, "a whole number of at least 1", lambda count: count >= 1 and count == int(count))
+    require_number(
+        setting, value, f"a whole number of at least {least}", lambda count: count >= least and count % 1 == 0
+    )
+
+
+def require_counts(step: Any, *fields: str, least: int = 1, optional: bool = False) -> None:
+    """The same for fields of a step. With `optional`, None passes."""
+    for field in fields:
+        if not (optional and getattr(step, field) is None):
+            require_count(f"{step.name}: {field}", getattr(step, field), least=least)

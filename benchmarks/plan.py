@@ -1,0 +1,58 @@
+"""Times a plan over steps that are all built: 2,500 of them, then ten times as many.
+
+The graph is a sweep: chains of five steps, each using the one before it and one shared root. Every step is
+really built first. The end of each chain is a target, so its files are checked as well as its record.
+"""
+
+import statistics
+import tempfile
+import time
+
+from _report import emit
+
+from marin_dagster import Input, Step, Store, plan, run
+
+CHAIN = 5
+
+
+class Point(Step):
+    inputs: list[Input]
+    settings: dict[str, float]
+
+    def build(self, ctx):
+        (ctx.out / "value.txt").write_text(repr(self.settings))
+        return {"index": self.settings["index"]}
+
+
+def sweep(size):
+    root = Point("root", inputs=[], settings={"index": -1})
+    ends = []
+    for first in range(1, size, CHAIN):
+        step = root
+        for index in range(first, min(first + CHAIN, size)):
+            step = Point(f"sweep/{index}", inputs=[root, step], settings={"index": index, "rate": 0.001 * index})
+        ends.append(step)
+    return ends
+
+
+def seconds_to_plan(size, store):
+    targets = sweep(size)
+    run(targets, store, inline=True)
+    timings = []
+    for _ in range(3):
+        started = time.perf_counter()
+        decisions = plan(targets, Store(store.root))
+        timings.append(time.perf_counter() - started)
+        if [decision.action for decision in decisions] != ["reuse"] * size:
+            raise SystemExit("The plan did not reuse every step.")
+    return statistics.median(timings)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = (seconds_to_plan(size, Store(f"{folder}/{size}")) for size in (2500, 25000))
+    emit({"tenfold_cost": large / small}, {"seconds_2500": small, "seconds_25000": large}, [])
+
+
+if __name__ == "__main__":
+    main()

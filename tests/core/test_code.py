@@ -1,0 +1,210 @@
+"""A lab's step is keyed by the lab code that it reaches, and by nothing else."""
+
+import importlib
+import sys
+import textwrap
+
+import pytest
+
+from marin_dagster import UserError, plan
+from marin_dagster.core.identity import Identifier
+
+LAB = {
+    "lab_main.py": '''
+        import dataclasses, functools, logging, math, re
+        import lab_helpers
+        from lab_helpers import scale
+        from marin_dagster import Step, step
+
+        log = logging.getLogger(__name__)
+        LIMIT = 10
+        WORD = re.compile("[a-z]+")
+        UNUSED = 1
+        double, triple = lambda x: 2 * x, lambda x: 3 * x
+
+        def make_adder(amount):
+            return lambda x: x + amount
+
+        add = make_adder(7)
+
+        @functools.cache
+        def cached(x, power=2):
+            return x**power if x < 1 else cached(x - 1)
+
+        @dataclasses.dataclass
+        class Base:
+            offset: int = 100
+            _hidden = 5
+
+            @property
+            def shift(self):
+                return self.offset + self._hidden
+
+        class Shape(Base):
+            @staticmethod
+            def area():
+                return 4 * 4
+
+        def unrelated():
+            return "unrelated"
+
+        @step
+        def measure(ctx, n: int = 3):
+            """Measures."""
+            from lab_lazy import late  # only when it runs
+            log.info(f"{n:>{LIMIT}} of {n!r}")
+            total = scale(n) + lab_helpers.bump(n) + add(n) + cached(n) + double(n) + late(n)
+            return {"total": total + Shape().shift + Shape.area() + math.floor(1.5), "word": WORD.pattern}
+
+        class Measure(Step):
+            n: int = 3
+
+            def build(self, ctx):
+                return {"total": scale(self.n)}
+
+        @step(version=1)
+        def versioned(ctx):
+            return {"total": scale(1)}
+    ''',
+    "lab_helpers.py": """
+        FACTOR = 20
+        def inner(x): return x * FACTOR
+        def scale(x): return inner(x)
+        def bump(x): return x + 1
+        def spare(x): return "spare"
+    """,
+    "lab_lazy.py": """
+        OFFSET = 50
+        def below(x): return x - OFFSET
+        def late(x): return below(x)
+        def idle(x): return "idle"
+    """,
+}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Writes the lab afresh with some text replaced, and imports it as a new process would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def forget():
+        for name in LAB:
+            sys.modules.pop(name.removesuffix(".py"), None)
+
+    def load(old="", new=""):
+        assert any(old in text for text in LAB.values())
+        for name, text in LAB.items():
+            (tmp_path / name).write_text(textwrap.dedent(text).replace(old, new))
+        forget()
+        importlib.invalidate_caches()
+        return importlib.import_module("lab_main")
+
+    yield load
+    forget()
+
+
+def key(step):
+    return Identifier().identify(step).key
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("math.floor", "math.ceil", "its own code"),
+        ("n: int = 3", "n: int = 4", "its own code"),
+        ("LIMIT = 10", "LIMIT = 11", "LIMIT"),
+        ("[a-z]+", "[a-y]+", "WORD"),
+        ("FACTOR = 20", "FACTOR = 21", "FACTOR"),
+        ("x * FACTOR", "x + FACTOR", "inner"),
+        ("x + 1", "x + 2", "bump"),
+        ("make_adder(7)", "make_adder(8)", "amount"),
+        ("power=2", "power=3", "cached"),
+        ("2 * x", "5 * x", "<lambda>"),
+        ("offset: int = 100", "offset: int = 101", "Base"),
+        ("_hidden = 5", "_hidden = 6", "Base"),
+        ("self.offset +", "self.offset -", "Base.shift"),
+        ("4 * 4", "4 * 5", "Shape.area"),
+        ("x - OFFSET", "x + OFFSET", "lab_lazy.late"),
+        ("OFFSET = 50", "OFFSET = 51", "lab_lazy.late"),
+    ],
+)
+def test_editing_reached_code_rebuilds_and_the_plan_names_it(load, build, store, old, new, named):
+    build(load().measure("m"))
+    (decision,) = plan([load(old, new).measure("m")], store)
+    assert decision.action == "build"
+    assert decision.reason.startswith("code changed")
+    assert named in decision.reason
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("# only when it runs", "# another comment\n\n"),
+        ("Measures.", "Another docstring."),
+        ("LIMIT = 10", "\n\nLIMIT   =   (10)"),
+        ('"word"', "'word'"),
+        ("n: int = 3)", "n: float = 3)"),
+        ("@step\n", "@step(stage='other')\n"),
+        ("UNUSED = 1", "UNUSED = 2"),
+        ("3 * x", "9 * x"),
+        ('"unrelated"', '"edited"'),
+        ('"spare"', '"edited"'),
+        ('"idle"', '"edited"'),
+    ],
+)
+def test_other_edits_keep_the_key(load, old, new):
+    assert key(load().measure("m")) == key(load(old, new).measure("m"))
+
+
+def test_renaming_the_function_or_class_keeps_the_key(load):
+    assert key(load().measure("m")) == key(load("def measure", "def renamed").renamed("r"))
+    assert key(load().Measure("m")) == key(load("class Measure", "class Renamed").Renamed("r"))
+
+
+def test_a_class_is_keyed_by_its_code_unless_a_version_is_stated(load):
+    edit = ("FACTOR = 20", "FACTOR = 21")
+    assert key(load().Measure("m")) != key(load(*edit).Measure("m"))
+    assert key(load().versioned("v")) == key(load(*edit).versioned("v"))
+    assert key(load().versioned("v")) != key(load("version=1", "version=2").versioned("v"))
+
+
+def test_keys_are_the_same_on_every_python_version(load):
+    lab = load()
+    assert key(lab.measure("m")) == "090fa483cb99b4859c4a6bec5c333335ec5339b678ea0a36fde4acae8c1fcee7"
+    assert key(lab.Measure("m")) == "102810117436d6eb88e88451d7a6761b0231653db028c9d682139fff2de56bf3"
+
+
+def test_planning_does_not_import_what_a_step_imports_when_it_runs(load):
+    key(load().measure("m"))
+    assert "lab_lazy" not in sys.modules
+
+
+def test_a_global_that_cannot_be_hashed_is_named(load):
+    with pytest.raises(UserError, match=r"measure uses `LIMIT`.*state a version"):
+        key(load("LIMIT = 10", "LIMIT = iter([])").measure("m"))
+
+
+def test_code_edited_after_it_was_loaded_never_lends_its_key_to_the_old_code(load, tmp_path):
+    lab = load("x + 1", "x + 123")
+    file = tmp_path / "lab_helpers.py"
+    file.write_text(file.read_text().replace("x + 123", "x + 456"))
+    with pytest.raises(UserError, match="edited since"):
+        key(lab.measure("m"))
+
+
+def test_a_job_refuses_code_that_was_edited_after_the_plan(load, store, tmp_path):
+    from marin_dagster import build
+
+    step = load().measure("m")
+    key(step)
+    file = tmp_path / "lab_helpers.py"
+    file.write_text(file.read_text().replace("x + 1", "x + 2"))
+    with pytest.raises(UserError, match="not what was planned"):
+        build(step, store)
+    assert store.lookup("m") is None
+
+
+def test_constants_reach_the_store_only_as_hashes(load, build, store):
+    build(load("make_adder(7)", "lambda x, secret='hunter2': x").measure("m"))
+    assert not any(b"hunter2" in (store.root / name).read_bytes() for name in store.root.files())

@@ -1,0 +1,52 @@
+"""Every built-in kind's key and defaults. If one of these moves, finished work everywhere is rebuilt or goes stale.
+
+A new field adds to the defaults and moves no key. A raised version moves its own key. Nothing else may change.
+Run this file to rewrite golden_keys.json after one of those.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import marin_dagster as md
+from marin_dagster.core.identity import Identifier
+from marin_dagster.core.journal import Entry
+
+GOLDEN = Path(__file__).with_name("golden_keys.json")
+
+
+def artifact(produces):
+    return md.Artifact(md.Store(), "0" * 64, Entry(2, {"digest": produces, "produces": produces}), produces)
+
+
+def identities(folder):
+    (folder / "a.txt").write_text("a")
+    files = md.Files(folder / "a.txt").observe()
+    documents, tokens, model = artifact("documents"), artifact("tokens"), artifact("checkpoint")
+    steps = [
+        md.Ingest("ingest", source=files),
+        md.ExactDedup("exact-dedup", inputs=[documents]),
+        md.Holdout("holdout", documents=documents, part="train"),
+        md.Tokenizer.bpe("bpe", [documents]),
+        md.Tokenizer.pretrained("owner/name", "pretrained", revision="1" * 40),
+        md.Tokenize("tokenize", documents=documents, tokenizer=artifact("tokenizer")),
+        md.Train("may", model=md.GrugMoe.may_recipe(512), data={tokens: 1.0}, tokens=1.4e9),
+        md.Train("july", model=md.GrugMoe.july_recipe(768), data=tokens, tokens=1e9, optimizer=md.AdamH()),
+        md.Train("cpu", model=md.GrugMoe.cpu(64), data=tokens, tokens=1e6, optimizer=md.MuonH(learning_rate=0.01)),
+        md.Score("score", model=model, source=files),
+        md.Evaluate("evaluate", model=model, domains={"web": documents}, tasks=[artifact("task")]),
+        md.Unigram("unigram", data={tokens: 1}, domains={"web": documents}),
+        md.HeldOutTask("task", domains={"web": documents}),
+        md.Report("report", runs={"run": model}),
+    ]
+    found = {step.name: Identifier().identify(step) for step in steps}
+    return {name: {"key": identity.key, "defaults": identity.defaults} for name, identity in found.items()}
+
+
+def test_keys_and_defaults_are_unchanged(tmp_path):
+    assert identities(tmp_path) == json.loads(GOLDEN.read_text())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        GOLDEN.write_text(json.dumps(identities(Path(scratch)), indent=1, sort_keys=True) + "\n")
