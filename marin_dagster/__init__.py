@@ -6,13 +6,17 @@ Importing this package imports neither Dagster nor JAX: the names that need Dags
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from marin_dagster.adoption import adopt
+from marin_dagster.canaries import Canary, nightly_canaries
 from marin_dagster.core import (
     Artifact,
     Context,
     Files,
+    Gate,
     HubFiles,
     Input,
     Output,
+    Partitioned,
     Step,
     Store,
     Stored,
@@ -22,8 +26,8 @@ from marin_dagster.core import (
     step,
 )
 from marin_dagster.data import ExactDedup, Holdout, Ingest, Tokenize, Tokenizer
-from marin_dagster.evals import Evaluate, HarnessTask, HeldOutTask, Score, Unigram
-from marin_dagster.launch import Profile, build, run
+from marin_dagster.evals import CheckpointEvals, Evaluate, HarnessTask, HeldOutTask, Score, Unigram
+from marin_dagster.launch import Budget, Profile, build, run
 from marin_dagster.models import GrugMoe
 from marin_dagster.reports import Report
 from marin_dagster.training import AdamH, MuonH, Train
@@ -34,11 +38,15 @@ if TYPE_CHECKING:
 __all__ = [
     "AdamH",
     "Artifact",
+    "Budget",
+    "Canary",
+    "CheckpointEvals",
     "ComputeResource",
     "Context",
     "Evaluate",
     "ExactDedup",
     "Files",
+    "Gate",
     "GrugMoe",
     "HarnessTask",
     "HeldOutTask",
@@ -48,6 +56,7 @@ __all__ = [
     "Input",
     "MuonH",
     "Output",
+    "Partitioned",
     "Profile",
     "Report",
     "Score",
@@ -60,8 +69,10 @@ __all__ = [
     "Train",
     "Unigram",
     "UserError",
+    "adopt",
     "build",
     "build_definitions",
+    "nightly_canaries",
     "placement",
     "plan",
     "run",

@@ -4,12 +4,12 @@ import os
 import time
 from pathlib import Path
 
-from marin_dagster import Output, placement, step
+from marin_dagster import Output, Step, placement, step
 
 
 @step(deterministic=True)
-def write(ctx, text="hello", salt=0):
-    """Writes one file. `salt` changes the key but not the result."""
+def write(ctx, text="hello", nonce=0):
+    """Writes one file. `nonce` changes the key but not the result."""
     (ctx.out / "text.txt").write_text(text)
     return {"length": len(text)}
 
@@ -40,6 +40,16 @@ def gated(ctx, label="", gate=placement("")):
     (Path(gate) / f"{os.getpid()}.pid").touch()
     wait_for(lambda: (Path(gate) / "open").exists())
     (ctx.out / "text.txt").write_text(f"through {label}")
+
+
+class Costly(Step):
+    flops: float
+
+    def estimate_flops(self):
+        return self.flops if isinstance(self.flops, float) else None
+
+    def build(self, ctx):
+        return {"flops": self.flops}
 
 
 def wait_for(condition, seconds=180):

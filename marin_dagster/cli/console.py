@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from marin_dagster.cli.text import figure, printable
+from marin_dagster.cli.text import describe_progress, printable
 from marin_dagster.core.events import Event
 from marin_dagster.launch import Outcome, Watcher
 
@@ -80,9 +80,7 @@ class ConsoleWatcher(Watcher):
             if outcome.traceback:
                 self._console.print(printable(outcome.traceback.rstrip()), style="dim")
             self._say(outcome.status, f"{name}: {outcome.reason}", "red" if outcome.status == "failed" else "yellow")
-
-
-def describe_progress(event: Event) -> str:
-    count = figure(event["done"]) + (f" of {figure(event['total'])}" if event["total"] else "")
-    figures = {name: value for name, value in event["figures"].items() if value is not None}
-    return printable(f"{count} {event['unit']}".strip() + (f", {figure(figures)}" if figures else ""))
+        if outcome.warning:
+            self._say("WARNING", outcome.warning, "bold red")
+        for verdict in (verdict for verdict in outcome.verdicts if not verdict.passed):
+            self._say("gate", f"{name}: {verdict.message}", "red" if verdict.blocking else "yellow")

@@ -9,7 +9,8 @@ from typing import Any
 from marin_dagster.cli.command import Reply, add_command, add_common_options, positive, store_of
 from marin_dagster.cli.inspect import show_artifact
 from marin_dagster.cli.oneoff import artifact_or_location, build_one
-from marin_dagster.core import Input, UserError
+from marin_dagster.core import Artifact, Input, UserError
+from marin_dagster.core.notices import Reading
 from marin_dagster.data import Ingest, Tokenize, Tokenizer
 from marin_dagster.data.document_steps import FORMATS
 
@@ -64,7 +65,11 @@ def tokenize(args: argparse.Namespace, reply: Reply) -> None:
 
 def cat(args: argparse.Namespace, reply: Reply) -> None:
     """Print a dataset or a token cache as JSON Lines."""
-    artifact = store_of(args).find(args.name)
+    with Reading(store_of(args)) as reading:
+        _print_records(reading.find(args.name), args.limit, reply)
+
+
+def _print_records(artifact: Artifact, limit: int | None, reply: Reply) -> None:
     if artifact.produces not in ("documents", "tokens"):
         raise UserError(
             f"{artifact.name} holds {artifact.produces}, not documents or tokens. Try `marin-dagster show`."
@@ -80,5 +85,5 @@ def cat(args: argparse.Namespace, reply: Reply) -> None:
         from marin_dagster.data.documents import read_documents
 
         records = read_documents(artifact)
-    for record in itertools.islice(records, args.limit):
+    for record in itertools.islice(records, limit):
         reply.line(json.dumps(record, default=lambda array: array.tolist()))

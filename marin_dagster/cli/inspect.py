@@ -1,4 +1,4 @@
-"""Commands that read a store: ls, show and verify."""
+"""Commands that read a store: ls and show."""
 
 import argparse
 import fnmatch
@@ -9,25 +9,31 @@ from typing import Any
 from marin_dagster.cli.command import Reply, add_command, store_of
 from marin_dagster.cli.text import figure, size, table
 from marin_dagster.core import Artifact
-from marin_dagster.core.verify import verify as verify_store
+from marin_dagster.core.gates import stored_verdicts
 
 
 def register(commands: Any) -> None:
     add_command(commands, "ls", ls).add_argument("pattern", nargs="?", default="*", help="such as 'd512*'")
     add_command(commands, "show", show).add_argument("name", metavar="NAME")
-    add_command(commands, "verify", verify).add_argument("names", nargs="*", metavar="NAME", help="default: everything")
 
 
 def ls(args: argparse.Namespace, reply: Reply) -> None:
     """List the artifacts that have a name."""
     store = store_of(args)
+    pins = store.names.pins() if store.exists() else {}
     artifacts = [
         one for one in (store.artifacts() if store.exists() else []) if fnmatch.fnmatch(one.name, args.pattern)
     ]
     rows = [[one.name, one.kind, one.digest[:12], size(one.size), _when(one.entry.record["time"])] for one in artifacts]
+    for row, one in zip(rows, artifacts, strict=True):
+        row.append(
+            ", ".join(mark for mark, holds in (("pinned", one.name in pins), ("adopted", one.is_adopted)) if holds)
+        )
+    total = sum({one.key: one.size for one in artifacts if not one.is_adopted}.values())
     reply(
-        [_brief(artifact) for artifact in artifacts],
-        table([["NAME", "KIND", "DIGEST", "SIZE", "BUILT (UTC)"], *rows])
+        [{**_brief(artifact), "pinned": artifact.name in pins} for artifact in artifacts],
+        table([["NAME", "KIND", "DIGEST", "SIZE", "BUILT (UTC)", ""], *rows])
+        + f"\n{len(rows)} artifacts, {size(total)} in the store."
         if rows
         else f"No artifacts in {store.root} (namespace {store.namespace}).",
     )
@@ -65,16 +71,22 @@ def show_artifact(artifact: Artifact, reply: Reply, *, briefly: bool = False) ->
         "config": artifact.config,
         "receipt": receipt,
         "files": {name: entry._asdict() for name, entry in artifact.files.items()},
+        "gates": [asdict(verdict) for verdict in stored_verdicts(artifact)],
         "children": [child.name for child in artifact.children()],
         "history": [{"time": move["time"], "key": move["key"]} for move in moves],
     }
     sections = {"": {**_brief(artifact), "size": size(artifact.size)}, "metrics": metrics}
     if not briefly:
         sections |= {
+            "gates": {
+                one.gate: f"{'passed' if one.passed else 'FAILED'}: {one.message}" for one in stored_verdicts(artifact)
+            },
             "config": artifact.config,
             "inputs": {one["name"]: one["digest"] for one in receipt["inputs"]},
             "receipt": _receipt_lines(receipt),
-            "attempts": {_when(one["started"]): _attempt_line(one) for one in receipt["attempts"]},
+            "attempts": {
+                f"{one['attempt']}  {_when(one['started'])}": _attempt_line(one) for one in receipt["attempts"]
+            },
             "children": {child.name: child.digest for child in artifact.children()},
             "keys under this name": {_when(move["time"]): move["key"] for move in moves if len(moves) > 1},
         }
@@ -104,14 +116,3 @@ def _receipt_lines(receipt: Mapping[str, Any]) -> dict[str, Any]:
 
 def _attempt_line(attempt: Mapping[str, Any]) -> str:
     return attempt["outcome"] + (f": {attempt['error'].splitlines()[0]}" if attempt.get("error") else "")
-
-
-def verify(args: argparse.Namespace, reply: Reply) -> int:
-    """Read every file in the store and compare it with its manifest."""
-    checked, problems = verify_store(store_of(args), args.names)
-    lines = [f"{problem.name or problem.key}: {problem.problem} (in {problem.path})" for problem in problems]
-    lines.append(f"Checked {checked} artifacts: {len(problems) or 'no'} problem{'s' * (len(problems) != 1)}.")
-    if problems:
-        lines.append("Restore the files from a copy, or rebuild a step with `marin-dagster run NAME`.")
-    reply({"checked": checked, "problems": [asdict(problem) for problem in problems]}, "\n".join(lines))
-    return 1 if problems else 0

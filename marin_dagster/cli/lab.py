@@ -8,6 +8,7 @@ import fnmatch
 import os
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,11 @@ from marin_dagster.core import Decision, Step, Store, UserError
 from marin_dagster.core.graph import sinks
 from marin_dagster.core.planner import Planner
 from marin_dagster.launch import Outcome
+from marin_dagster.launch.budget import Cost, costs_of
+from marin_dagster.launch.runner import Runner
 
 if TYPE_CHECKING:
-    from marin_dagster.orchestration.definitions import Lab
+    from marin_dagster.orchestration.lab import Lab
 
 _TEMPLATE = Path(__file__).parent / "template"
 
@@ -36,6 +39,7 @@ def register(commands: Any) -> None:
     parsers["run"].add_argument("--inline", action="store_true", help="build in this process, without Dagster or jobs")
     parsers["run"].add_argument("--pdb", action="store_true", help="--inline, and open the debugger on a failure")
     parsers["run"].add_argument("--rebuild", action="store_true", help="build the selected steps again from nothing")
+    parsers["run"].add_argument("--over-budget", action="store_true", help="go ahead whatever the lab's budget is")
     parsers["ui"].add_argument("--port", type=int, default=3000, help="default: 3000")
     parsers["ui"].add_argument("--quickstart", action="store_true", help="show the quickstart's graph")
     parsers["ui"].add_argument("--data", metavar="DIR", help="the quickstart's --data")
@@ -91,19 +95,28 @@ def init(args: argparse.Namespace, reply: Reply) -> None:
     )
 
 
-def plan(args: argparse.Namespace, reply: Reply) -> None:
-    """Say for each step whether it would be reused or built, and why."""
+def plan(args: argparse.Namespace, reply: Reply) -> int:
+    """Say for each step whether it would be reused or built, why, and at what estimated cost.
+
+    Exits 1 if a pin refuses the plan.
+    """
     lab, store = open_lab(args, args.file)
     decisions = Planner(store).plan(select(lab, args.selection))
+    costs = costs_of(decisions, store, lab.compute.profiles)
     counts = Counter(decision.action for decision in decisions)
-    reply(
-        [_describe(decision) for decision in decisions],
-        table([decision.action, decision.name, decision.reason] for decision in decisions)
-        + f"\n{counts['reuse']} to reuse, {counts['build']} to build, {counts['depends']} depending on those.",
-    )
+    closing = f"{counts['reuse']} to reuse, {counts['build']} to build, {counts['depends']} depending on those"
+    closing += f", {counts['blocked']} blocked." if counts["blocked"] else "."
+    if costs:
+        closing += f" Estimated: {sum(costs.values(), Cost())}."
+        closing += "" if lab.compute.budget.allows(costs) else f" That is over the budget of {lab.compute.budget}."
+    rows = [
+        [one.action, one.name, one.reason + (f" [{costs[one.name]}]" if one.name in costs else "")] for one in decisions
+    ]
+    reply([_describe(one, costs.get(one.name)) for one in decisions], f"{table(rows)}\n{closing}")
+    return 1 if any(decision.pinned for decision in decisions) else 0
 
 
-def _describe(decision: Decision) -> dict[str, Any]:
+def _describe(decision: Decision, cost: Cost | None) -> dict[str, Any]:
     return {
         "name": decision.name,
         "action": decision.action,
@@ -111,6 +124,9 @@ def _describe(decision: Decision) -> dict[str, Any]:
         "kind": decision.step.kind,
         "key": decision.key,
         "digest": decision.artifact.digest if decision.artifact else None,
+        "flops": cost and cost.flops,
+        "device_hours": cost and cost.device_hours,
+        "gates": [{"gate": one.gate, "passed": one.passed, "message": one.message} for one in decision.verdicts],
     }
 
 
@@ -121,42 +137,64 @@ def run(args: argparse.Namespace, reply: Reply) -> int:
     if args.rebuild:
         if not args.selection:
             raise UserError("--rebuild needs a selection: name the steps to build again.")
-        names = {step.name for step in targets}
-        for decision in Planner(store).plan(targets):
-            if decision.name in names and decision.key and (artifact := store.get(decision.key)):
-                artifact.retire("a rebuild was asked for", afresh=True)
+        for key in _approve_rebuild(lab, store, targets, over_budget=args.over_budget):
+            store.log(key).start_afresh("a rebuild was asked for")
     if args.inline or args.pdb:
-        outcomes = _run_inline(lab, store, targets, debug=args.pdb)
+        outcomes = _run_inline(lab, store, targets, args)
     else:
-        outcomes = run_through_dagster(lab, store, targets)
+        outcomes = run_through_dagster(lab, store, targets, over_budget=args.over_budget)
     document = summarize(outcomes)
     reply(
         document, ", ".join(f"{len(names)} {status}" for status, names in document.items() if status != "errors") + "."
     )
-    return 1 if document["failed"] else 0
+    return 1 if document["failed"] or document["skipped"] else 0
 
 
-def run_through_dagster(lab: Lab, store: Store, targets: list[Step]) -> list[Outcome]:
+def _approve_rebuild(lab: Lab, store: Store, targets: list[Step], *, over_budget: bool = False) -> list[str]:
+    """The keys to retire. Whatever would refuse the rebuild must do so first, while the artifacts still stand."""
+    names = {step.name for step in targets}
+    if pinned := names & store.names.pins().keys():
+        raise UserError(f"{', '.join(sorted(pinned))} is pinned. Run `marin-dagster unpin` first.")
+    decisions = Planner(store).plan(targets, needed=[])
+    again = [replace(one, action="build") if one.name in names else one for one in decisions]
+    policy = lab.policy(over_budget=over_budget)
+    policy.budget.require(costs_of(again, store, policy.profiles), policy.over_budget)
+    return [decision.key for decision in decisions if decision.name in names and decision.key]
+
+
+def rebuild_damaged(lab: Lab, store: Store, targets: list[Step]) -> list[str]:
+    """Builds those steps again whose present keys have damaged files, and returns what was built."""
+    keys = _approve_rebuild(lab, store, targets)
+    damaged = [(one, problems) for key in keys if (one := store.get(key)) and (problems := one.damage(thorough=True))]
+    for artifact, problems in damaged:
+        artifact.retire(f"damaged: {problems[0]}")
+    retired = {artifact.key for artifact, _ in damaged}
+    targets = [step for step in targets if store.names.current(step.name) in retired]
+    return summarize(run_through_dagster(lab, store, targets))["built"] if targets else []
+
+
+def run_through_dagster(lab: Lab, store: Store, targets: list[Step], *, over_budget: bool = False) -> list[Outcome]:
     from marin_dagster.cli.console import ConsoleWatcher
     from marin_dagster.orchestration.execution import execute
 
-    decisions = Planner(store).plan(targets)
+    names = {step.name for step in targets}
+    for name in (name for name in names if lab.op_owner(name) not in names):
+        raise UserError(f"{name} is a member of {lab.op_owner(name)}. Run that, or build it alone with --inline.")
     with ConsoleWatcher() as watcher:
-        return execute(lab, store, decisions, watcher)
+        return execute(lab, store, targets, watcher, over_budget=over_budget)
 
 
-def _run_inline(lab: Lab, store: Store, targets: list[Step], *, debug: bool) -> list[Outcome]:
+def _run_inline(lab: Lab, store: Store, targets: list[Step], args: argparse.Namespace) -> list[Outcome]:
     import pdb
     import traceback
 
-    from marin_dagster import launch
     from marin_dagster.cli.console import ConsoleWatcher
 
     try:
         with ConsoleWatcher(bars=False) as watcher:
-            return launch.run(targets, store, profiles=lab.compute.profiles, inline=True, watcher=watcher)
+            return Runner(Planner(store), lab.policy(over_budget=args.over_budget), watcher, inline=True).run(targets)
     except Exception as error:
-        if not debug:
+        if not args.pdb:
             raise
         traceback.print_exc()
         pdb.post_mortem(error.__traceback__)
@@ -164,12 +202,12 @@ def _run_inline(lab: Lab, store: Store, targets: list[Step], *, debug: bool) -> 
 
 
 def summarize(outcomes: list[Outcome]) -> dict[str, Any]:
-    statuses = ("built", "reused", "failed", "skipped")
-    names = {status: [outcome.step.name for outcome in outcomes if outcome.status == status] for status in statuses}
-    return {
-        **names,
-        "errors": {outcome.step.name: outcome.reason for outcome in outcomes if outcome.status == "failed"},
+    """A step whose blocking gate failed is under `failed`, as well as under `built` or `reused`."""
+    names = {
+        status: [one.step.name for one in outcomes if one.status == status] for status in ("built", "reused", "skipped")
     }
+    errors = {outcome.step.name: outcome.error for outcome in outcomes if outcome.error}
+    return {**names, "failed": list(errors), "errors": errors}
 
 
 def ui(args: argparse.Namespace, reply: Reply) -> None:

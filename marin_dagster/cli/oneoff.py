@@ -12,7 +12,7 @@ def build_one(step: Step, store: Store) -> Artifact:
 
     with ConsoleWatcher(failures=False) as watcher:
         outcomes = run([step], store, watcher=watcher)
-    for failed in (outcome for outcome in outcomes if outcome.status == "failed"):
+    for failed in (outcome for outcome in outcomes if outcome.artifact is None):
         raise UserError(failed.reason + (f"\n{failed.traceback}" if failed.traceback else ""))
     assert outcomes[-1].artifact
     return outcomes[-1].artifact

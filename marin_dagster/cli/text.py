@@ -1,7 +1,7 @@
 """Plain-text forms of tables, sizes and figures."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -33,3 +33,9 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.1f} TB"
+
+
+def describe_progress(event: Mapping[str, Any]) -> str:
+    count = figure(event["done"]) + (f" of {figure(event['total'])}" if event["total"] else "")
+    figures = {name: value for name, value in event["figures"].items() if value is not None}
+    return printable(f"{count} {event['unit']}".strip() + (f", {figure(figures)}" if figures else ""))

@@ -5,7 +5,9 @@ from marin_dagster.core.context import Context, Output
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import placement
 from marin_dagster.core.function import step
+from marin_dagster.core.gates import Gate
 from marin_dagster.core.hub import HubFiles
+from marin_dagster.core.partitioned import Partitioned
 from marin_dagster.core.paths import StorePath
 from marin_dagster.core.planner import Decision, plan
 from marin_dagster.core.references import has_references
@@ -18,9 +20,11 @@ __all__ = [
     "Context",
     "Decision",
     "Files",
+    "Gate",
     "HubFiles",
     "Input",
     "Output",
+    "Partitioned",
     "Source",
     "SourceFile",
     "Step",

@@ -46,7 +46,13 @@ class Artifact(Link):
 
     @property
     def path(self) -> StorePath:
-        return self.store.root / self.entry.record["folder"]
+        location = self.entry.record["location"]
+        return StorePath(location) if location else self.store.root / self.entry.record["folder"]
+
+    @property
+    def is_adopted(self) -> bool:
+        """Whether its files lie outside the store, which never removes them."""
+        return self.entry.record["location"] is not None
 
     @property
     def files(self) -> dict[str, FileEntry]:

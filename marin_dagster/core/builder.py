@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import importlib
 import sys
 import tempfile
 import traceback
@@ -11,49 +13,59 @@ from pathlib import Path
 from typing import Any
 
 from marin_dagster.core.artifact import Artifact
-from marin_dagster.core.canonical import canonical
-from marin_dagster.core.context import Context, Output, as_json, commit
+from marin_dagster.core.canonical import as_json
+from marin_dagster.core.collect import COLLECTED
+from marin_dagster.core.context import Context, Output, commit
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.events import Event, EventWriter, redact
-from marin_dagster.core.fields import config_fields, is_record, links_of, replace_links
-from marin_dagster.core.hashing import canonical_json
-from marin_dagster.core.identity import Identifier
+from marin_dagster.core.explain import differences
+from marin_dagster.core.fields import links_of, replace_links, with_ordered_fields
+from marin_dagster.core.identity import Identifier, Identity
 from marin_dagster.core.lease import Lease
+from marin_dagster.core.notices import Reading
+from marin_dagster.core.snapshot import as_planned
 from marin_dagster.core.sources import Source
 from marin_dagster.core.steps import Step
 from marin_dagster.core.store import Store
 
 
-def attempt(
-    step: Step,
-    key: str,
-    store: Store,
-    *,
-    claim: Mapping[str, Any],
-    read_output: Callable[[bool], str] | None = None,
-    on_progress: Callable[[Event], None] | None = None,
-    on_lost: Callable[[], None] | None = None,
-) -> Artifact | None:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hooks:
+    read_output: Callable[[bool], str] | None = None
+    """Given by a job, whose process has imported the lab anew."""
+    on_progress: Callable[[Event], None] | None = None
+    on_lost: Callable[[], None] | None = None
+
+
+def attempt(step: Step, identity: Identity, store: Store, claim: Mapping[str, Any], hooks: Hooks) -> Artifact | None:
     """Builds a resolved step in this process. Returns None if the key is committed or has a live builder.
 
     `claim` is added to the claim's record. Whatever the step raises is recorded and raised again.
     """
-    inputs = [link.key for link in links_of(step) if isinstance(link, Artifact)]
-    lease = Lease.acquire(store, key, step.name, inputs=inputs, compute=step.compute, **claim)
-    if lease is None:
-        return None
-    lease.keep_alive(on_lost)
-    events = EventWriter(lease.log.events_folder(lease.claim.number), read_output)
+    with Reading(store) as reading, as_planned(identity.texts):
+        reading.protect(keys_used(step, identity.key))
+        lease = Lease.acquire(store, identity.key, step.name, compute=step.compute, **claim)
+        return _attempt(step, identity, lease, hooks) if lease else None
+
+
+def keys_used(step: Step, key: str) -> list[str]:
+    return [key, *(link.key for link in links_of(step) if isinstance(link, Artifact))]
+
+
+def _attempt(step: Step, identity: Identity, lease: Lease, hooks: Hooks) -> Artifact:
+    store, key = lease.store, lease.key
+    lease.keep_alive(hooks.on_lost)
+    events = EventWriter(lease.log.events_folder(lease.claim.number), hooks.read_output)
 
     def report(event: Event) -> None:
         events.progress(event)
-        if on_progress:
-            on_progress(event)
+        if hooks.on_progress:
+            hooks.on_progress(event)
 
     try:
         try:
             store.names.start(step.name, key)
-            output, about = _run(step, lease, report)
+            output, about = _run(step, identity, lease, report, is_job=hooks.read_output is not None)
         finally:
             # Readers stop at the attempt's end, so its last events go first.
             events.close()
@@ -65,27 +77,24 @@ def attempt(
     return artifact
 
 
-def _run(step: Step, lease: Lease, report: Callable[[Event], None]) -> tuple[Output, dict[str, Any]]:
+def _run(
+    step: Step, identity: Identity, lease: Lease, report: Callable[[Event], None], *, is_job: bool
+) -> tuple[Output, dict[str, Any]]:
     step = replace_links(step, lambda link: link.open() if isinstance(link, Source) else link)
-    identity = Identifier().identify(step)
-    if identity.key != lease.key:
-        raise UserError(
-            "The step's code is not what was planned: a file was edited since, or the code reads a global that "
-            "differs from one process to the next. Run again, or reload the definitions."
-        )
+    if is_job:
+        _require_planned_code(step, identity)
     links = list(links_of(step))
     for artifact in (link for link in links if isinstance(link, Artifact)):
-        if problems := artifact.damage():
-            raise UserError(f"Its input {artifact.name} is damaged: {problems[0]}. Run that step again to rebuild it.")
+        _require_whole(artifact)
     about = {
         "kind": step.kind,
         "deterministic": step.deterministic,
-        "identity": vars(identity),
+        "identity": identity.stored,
         "seed": as_json(getattr(step, "seed", None), "seed"),
         "compute": step.compute,
     }
     with tempfile.TemporaryDirectory(prefix="marin-dagster-", ignore_cleanup_errors=True) as scratch:
-        output = _in_canonical_order(step).build(Context(lease, about, Path(scratch), report))
+        output = with_ordered_fields(step).build(Context(lease, about, Path(scratch), report))
     for source in (link for link in links if isinstance(link, Source)):
         source.check_unchanged()
     sys.stdout.flush()
@@ -96,26 +105,30 @@ def _run(step: Step, lease: Lease, report: Callable[[Event], None]) -> tuple[Out
     raise UserError(f"A step returns a dict of results, an Output or None, not a {type(output).__name__}.")
 
 
-def _in_canonical_order(record: Any) -> Any:
-    """The order of a dict is not in the key, so a build must not see the order in which it was written."""
-
-    def rank(key: Any) -> Any:
-        if isinstance(key, int | float):
-            return (0, key)
-        return (
-            1,
-            key if isinstance(key, str) else canonical_json(canonical(key, lambda one: getattr(one, "digest", ""))),
+def _require_planned_code(step: Step, planned: Identity) -> None:
+    # Another module may fill in what this one reads, as with a registry.
+    for module in sorted(planned.modules - {"__main__", "__mp_main__"}):
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(module)
+    found = Identifier().identify(step)
+    if found.key != planned.key:
+        raise UserError(
+            f"The job's code is not what was planned ({differences(planned.stored, found.stored)}). If a file was "
+            "edited since, run again or reload the definitions. Otherwise that value differs from one process to the "
+            "next, as the time or the order of a set does: make it fixed, or pass it as config."
         )
 
-    def ordered(value: Any) -> Any:
-        if type(value) is dict:
-            return {key: ordered(value[key]) for key in sorted(value, key=rank)}
-        if type(value) in (list, tuple):
-            return type(value)(ordered(item) for item in value)
-        return _in_canonical_order(value) if is_record(value) and not isinstance(value, Artifact | Source) else value
 
-    fields = {field.name: ordered(getattr(record, field.name)) for field in config_fields(record)}
-    return dataclasses.replace(record, **fields)
+def _require_whole(artifact: Artifact) -> None:
+    log = artifact.store.log(artifact.key)
+    last = log.last()
+    collected = last and last.record["event"] == "retired" and last.record["reason"] == COLLECTED
+    if problems := [COLLECTED] if collected else artifact.damage():
+        is_child = "parent" in log.read(artifact.entry.number - 1).record
+        again = f"run {artifact.name.rpartition('/')[0]} --rebuild" if is_child else f"run {artifact.name}"
+        raise UserError(
+            f"Its input {artifact.name} is damaged: {problems[0]}. Restore the files, or `marin-dagster {again}`."
+        )
 
 
 def _describe(error: BaseException) -> tuple[str, str]:

@@ -7,14 +7,23 @@ import fractions
 import hashlib
 import math
 import re
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from marin_dagster.core.errors import UserError
 from marin_dagster.core.hashing import canonical_json, hash_json
 
-_BY_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, complex, range)
+_BY_TEXT = (
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    datetime.timezone,
+    decimal.Decimal,
+    fractions.Fraction,
+    complex,
+    range,
+)
 
 
 class NoCanonicalForm(Exception):
@@ -38,10 +47,17 @@ def canonical(value: Any, other: Callable[[Any], Any], *, whole_floats: bool = F
             return int(value) if whole_floats and value.is_integer() else float(value)
         if isinstance(value, list | tuple):
             items = [form(item) for item in value]
-            return {"$tuple": other(type(value)), "items": items} if hasattr(value, "_fields") else items
+            return items if type(value) in (list, tuple) else {"$list": other(type(value)), "items": items}
         if isinstance(value, dict | MappingProxyType):
             pairs = [[form(key), form(item)] for key, item in value.items()]
-            return {"$dict": pairs if ordered or isinstance(value, OrderedDict) else sorted(pairs, key=canonical_json)}
+            if type(value) is dict:
+                return {"$dict": pairs if ordered else sorted(pairs, key=canonical_json)}
+            # Any other mapping reaches a build as it is, so its order and its behaviour count.
+            return {
+                "$dict": pairs,
+                "class": other(type(value)),
+                "factory": form(getattr(value, "default_factory", None)),
+            }
         if isinstance(value, set | frozenset):
             return {"$set": sorted((form(item) for item in value), key=canonical_json)}
         if isinstance(value, bytes | bytearray):
@@ -50,10 +66,31 @@ def canonical(value: Any, other: Callable[[Any], Any], *, whole_floats: bool = F
             return {"$pattern": form(value.pattern), "flags": int(value.flags)}
         if isinstance(value, _BY_TEXT):
             return {f"${type(value).__name__}": str(value)}
-        if hasattr(type(value), "__array__") and hasattr(value, "tolist") and hasattr(value, "shape"):
+        if all(hasattr(type(value), name) for name in ("__array__", "tolist", "tobytes")) and _is_plain_array(value):
             if value.shape == ():
                 return form(value.tolist())
-            return {"$array": hash_json(form(value.tolist())), "dtype": str(value.dtype)}
+            content = form(value.tolist()) if value.dtype.hasobject else form(value.tobytes())
+            return {"$array": hash_json(content), "dtype": str(value.dtype), "shape": list(value.shape)}
         return other(value)
 
     return form(value)
+
+
+def _is_plain_array(value: Any) -> bool:
+    """A JAX random key is an array whose dtype is not NumPy's."""
+    return hasattr(getattr(value, "dtype", None), "hasobject")
+
+
+def as_json(value: Any, path: str) -> Any:
+    """Plain JSON from Python, NumPy or JAX values. JSON has no NaN or infinity, so those become None."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item, f"{path}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, path) for item in value]
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist(), path)
+    raise UserError(f"{path} is a {type(value).__name__}. Use JSON values there, and write anything else to ctx.out.")

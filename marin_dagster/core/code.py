@@ -7,28 +7,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
-import os
 import sys
-import threading
-import typing
-from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace, UnionType
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from marin_dagster.core import installed
 from marin_dagster.core.canonical import NoCanonicalForm, canonical
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import Link, config_fields, default_of, is_record
 from marin_dagster.core.hashing import hash_json
-from marin_dagster.core.labcode import imports_in, is_lab, is_library, module_slice
+from marin_dagster.core.labcode import imports_in, is_lab, is_library, module_slice, search_root, submodules
 from marin_dagster.core.paths import StorePath
-from marin_dagster.core.syntax import definition_of, dotted_names, global_names, hash_syntax
+from marin_dagster.core.syntax import definition_of, dotted_names, global_names, hash_syntax, known_source
 
 _ROOT = "its own code"
-# What these hold cannot change a result, or (the environment) must stay out of keys.
-_INERT = (logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()), type(os.environ))
 _MACHINERY = {"_abc_impl", "_fields", "_field_defaults", "_is_protocol", "_is_runtime_protocol", "_states_kind"}
 _MISSING = object()
+_DEEPEST_WRAPPER = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,37 +33,38 @@ class Fingerprint:
     hash: str
     parts: dict[str, str]
     """A hash for each function, class, module and constant that was reached, so that a plan can name the edit."""
+    texts: dict[str, str]
+    """The source that was hashed, by file name."""
+    modules: set[str]
+    """The loaded modules that it came from."""
 
 
 def fingerprint(root: Any, *, undecorated: bool = False) -> Fingerprint:
     """The root's own name does not count, so it can be renamed. `undecorated` leaves its decorators out too."""
     reach = _Reach(root, undecorated)
     form = reach.value(root)
-    return Fingerprint(hash_json([form, reach.parts]), reach.parts)
+    return Fingerprint(hash_json([form, reach.parts]), reach.parts, reach.texts, reach.modules)
 
 
 def stated_version(cls: Any) -> list[Any] | None:
-    """What stands for a lab class's code if the class itself states a `version`, with its installed bases'."""
-    if vars(cls).get("version") is None or "version" in _instance_fields(cls):
+    """What stands for the code of a lab's step, model or optimiser that states a `version`, with its bases'."""
+    if not isinstance(vars(cls).get("version"), int | str) or not any(
+        is_library(one.__module__) for one in cls.__mro__
+    ):
         return None
     module = cls.__module__
     if module in ("__main__", "__mp_main__"):
         module = PurePath(getattr(sys.modules[module], "__file__", "main")).stem
     name = cls.kind if getattr(cls, "_states_kind", False) else f"{module}:{cls.__qualname__}"
-    return [name, cls.version, *(base.version for base in cls.__mro__ if _library_version(base) is not None)]
-
-
-def _instance_fields(cls: Any) -> set[str]:
-    return {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-
-
-def _library_version(cls: type) -> Any:
-    return vars(cls).get("version") if is_library(cls.__module__) else None
+    return [name, *(base.version for base in cls.__mro__ if isinstance(vars(base).get("version"), int | str))]
 
 
 class _Reach:
     def __init__(self, root: Any, undecorated: bool) -> None:
         self.parts: dict[str, str] = {}
+        self.texts: dict[str, str] = {}
+        self.modules: set[str] = set()
+        self._depth_in_wrapper = 0
         self._root, self._undecorated = root, undecorated
         self._labels: dict[int, tuple[str, Any]] = {}
         # A step's package is the lab's even when it has been installed.
@@ -82,7 +80,7 @@ class _Reach:
         if isinstance(value, ModuleType):
             self._module(value.__name__, None)
             if self._is_lab(value.__name__):
-                for name in [name for name in sys.modules if name.startswith(f"{value.__name__}.")]:
+                for name in submodules(value.__name__):
                     self._module(name, None)
             return {"$module": value.__name__}
         if isinstance(value, FunctionType) and self._is_lab(value.__globals__.get("__name__")):
@@ -90,47 +88,52 @@ class _Reach:
         if isinstance(value, type) and self._is_lab(value.__module__):
             version = stated_version(value)
             return {"$version": version} if version else self._once(value, self._class)
-        if isinstance(value, MethodType):
+        if isinstance(value, MethodType) and not installed.public_name(value, self._is_lab):
             return {"$method": self.value(value.__func__), "of": self.value(value.__self__)}
         if isinstance(value, functools.partial | functools.partialmethod):
             return {"$partial": self.value([value.func, value.args, dict(sorted(value.keywords.items()))])}
         if isinstance(value, property):
             return {"$property": self.value([value.fget, value.fset])}
+        if isinstance(value, functools.singledispatchmethod):
+            return self.value(value.dispatcher)
         if isinstance(value, functools.cached_property):
             return {"$property": self.value(value.func)}
         if isinstance(value, PurePath | StorePath):
-            return {"$path": str(value)}
+            return {"$path": self._portable(str(value))}
         if isinstance(value, Link):
             raise NoCanonicalForm(f"{value!r}, which must be passed to the step as an argument")
-        if isinstance(value, _INERT) or type(value) is object:
-            return {"$inert": True}
         if isinstance(value, dataclasses.Field):
             return {"$placement": True} if value.metadata.get("placement") else self.value(default_of(value))
-        if not isinstance(value, type) and (self._is_lab(type(value).__module__) or is_record(value)):
+        is_data = is_record(value) and not hasattr(value, "__wrapped__")
+        if not isinstance(value, type) and (self._is_lab(type(value).__module__) or is_data):
             return self._once(value, self._instance)
         if isinstance(value, SimpleNamespace):
             return self.value(vars(value))
-        return self._installed(value)
+        if self._depth_in_wrapper and not callable(value):
+            return None
+        return installed.describe(value, self.value, self._inside_wrapper, self._is_lab)
 
-    def _installed(self, value: Any) -> Any:
-        if isinstance(value, UnionType) or typing.get_origin(value) or type(value).__module__ == "typing":
-            return {"$annotation": True}
-        wrapped = None if isinstance(value, type) else getattr(value, "__wrapped__", getattr(value, "pyfunc", None))
-        if wrapped is not None:
-            # A cache, a jit or a dispatcher around a function that may be the lab's.
-            return self.value([wrapped, *getattr(value, "registry", {}).values()])
-        name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
-        if not callable(value) or not isinstance(name, str):
-            raise NoCanonicalForm(f"a {type(value).__module__}.{type(value).__qualname__}")
-        form = {"$installed": f"{(getattr(value, '__module__', None) or '').partition('.')[0]}:{name}"}
-        if isinstance(value, type) and _library_version(value) is not None:
-            return {**form, "version": _library_version(value)}
-        if isinstance(value, FunctionType) and "<locals>" in name:
-            return {**form, "closure": self._once(value, lambda function: self.value(_cells(function)))}
-        owner = getattr(value, "__self__", None)
-        return form if owner is None or isinstance(owner, ModuleType) else {**form, "of": self.value(owner)}
+    def _is_foreign(self, value: Any) -> bool:
+        return not isinstance(value, FunctionType | type) and not self._is_lab(type(value).__module__)
 
-    def _once(self, value: Any, describe: Any) -> Any:
+    def _inside_wrapper(self, value: Any) -> Any:
+        """A library's private state: its plain values and functions count, and its machinery does not."""
+        if self._depth_in_wrapper >= _DEEPEST_WRAPPER:
+            return None
+        self._depth_in_wrapper += 1
+        try:
+            return self.value(value)
+        except (NoCanonicalForm, RecursionError):
+            return None
+        finally:
+            self._depth_in_wrapper -= 1
+
+    def _portable(self, path: str) -> str:
+        """A path inside the lab is the same wherever the lab is cloned."""
+        root = search_root(getattr(self._root, "__module__", None))
+        return f"<lab>/{Path(path).relative_to(root)}" if root and Path(path).is_relative_to(root) else path
+
+    def _once(self, value: Any, describe: Callable[[Any], Any]) -> Any:
         """Describes an object in a part of its own, so that recursion ends, and returns that part's label."""
         if id(value) not in self._labels:
             name = getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
@@ -139,7 +142,11 @@ class _Reach:
             label = self._free(_ROOT if value is self._root else name.rpartition("<locals>.")[2])
             self._labels[id(value)] = (label, value)
             self.parts[label] = ""
-            self.parts[label] = hash_json(describe(value))
+            depth, self._depth_in_wrapper = self._depth_in_wrapper, self._depth_in_wrapper * self._is_foreign(value)
+            try:
+                self.parts[label] = hash_json(describe(value))
+            finally:
+                self._depth_in_wrapper = depth
         return {"$code": self._labels[id(value)][0]}
 
     def _free(self, label: str, digest: str | None = None) -> str:
@@ -152,9 +159,11 @@ class _Reach:
 
     def _function(self, function: FunctionType) -> Any:
         node = definition_of(function)
+        self.texts[function.__code__.co_filename] = known_source(function.__code__.co_filename) or ""
+        self.modules.add(function.__globals__["__name__"])
         without = ("name", "decorator_list") if function is self._root and self._undecorated else ("name",)
         scope = {name: function.__globals__.get(name, _MISSING) for name in global_names(function.__code__)}
-        scope |= _cells(function)
+        scope |= installed.cells(function)
         body = node.body if isinstance(node.body, list) else [node.body]
         chains = sorted({chain for statement in body for chain in dotted_names(statement)})
         for module, name in imports_in(node, function.__globals__.get("__package__") or ""):
@@ -196,13 +205,18 @@ class _Reach:
     def _class(self, cls: Any) -> Any:
         if "_function" in vars(cls):
             return self.value(cls._function)
-        members = {name: member for name, member in vars(cls).items() if self._is_member(name, member)}
+        self.modules.add(cls.__module__)
+        members = {name: member for name, member in vars(cls).items() if self._is_member(cls, name, member)}
         fields = {field.name: field for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
         members |= fields
         if hasattr(cls, "__members__"):
             members |= {name: member.value for name, member in cls.__members__.items()}
         for name in getattr(cls, "_fields", ()):
             members[name] = cls._field_defaults.get(name)
+        for name, field in vars(cls).get("__pydantic_fields__", {}).items():
+            members[name] = [field.is_required() or field.default, field.default_factory, field.alias, field.metadata]
+        for field in vars(cls).get("__attrs_attrs__", ()):
+            members[field.name] = [getattr(field.default, "factory", field.default), field.converter]
         for name in ("kind", "stage", "deterministic", "produces", "accepts") if issubclass(cls, Link) else ():
             members.pop(name, None)
         return {
@@ -211,23 +225,23 @@ class _Reach:
             "members": {name: self._named(cls.__qualname__, f"`{name}`", members[name]) for name in sorted(members)},
         }
 
-    def _is_member(self, name: str, member: Any) -> bool:
+    def _is_member(self, cls: type, name: str, member: Any) -> bool:
         """Whether an attribute is the class's own, and not something that Python or a decorator put there."""
         function = getattr(member, "__func__", member)
         while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
             function = function.__wrapped__
         if isinstance(function, FunctionType):
-            if function.__code__.co_filename.startswith("<string"):
+            if function.__code__.co_filename.startswith(("<string", "<attrs")):
                 return False
             return self._is_lab(function.__globals__.get("__name__")) or not name.startswith("_")
         if isinstance(member, property | functools.cached_property):
             return True
-        is_slot = hasattr(type(member), "__get__") and not callable(member)
+        is_slot = isinstance(member, MemberDescriptorType | GetSetDescriptorType) or name in getattr(cls, "_fields", ())
         return not (is_slot or name in _MACHINERY or (name.startswith("_") and name.endswith("_")))
 
     def _instance(self, value: Any) -> Any:
         if is_record(value):
-            state = {field.name: getattr(value, field.name) for field in config_fields(value)}
+            state = {field.name: getattr(value, field.name, None) for field in config_fields(value)}
         else:
             slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
             state = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
@@ -239,16 +253,6 @@ class _Reach:
         label = f"{module}.{name}" if name else f"module {module}"
         if label in self.parts or not self._is_lab(module) or not (found := module_slice(module, name)):
             return
-        self.parts[label], imports = found
-        for imported in imports:
+        self.parts[label], self.texts[found.filename] = found.hash, found.text
+        for imported in found.imports:
             self._module(*imported)
-
-
-def _cells(function: FunctionType) -> dict[str, Any]:
-    cells = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            cells[name] = cell.cell_contents
-        except ValueError:
-            continue
-    return cells

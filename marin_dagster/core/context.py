@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from marin_dagster.core.artifact import Artifact
+from marin_dagster.core.canonical import as_json
+from marin_dagster.core.collect import drop_children
 from marin_dagster.core.errors import LeaseLost, UserError
 from marin_dagster.core.events import Event
 from marin_dagster.core.journal import now
@@ -20,6 +21,7 @@ from marin_dagster.core.manifest import digest_of, seal
 from marin_dagster.core.names import check_name
 from marin_dagster.core.paths import StorePath
 from marin_dagster.core.receipt import environment
+from marin_dagster.core.sources import Files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,27 +36,15 @@ class Output:
     """Measurements, as JSON values, that may differ between equal results."""
     preview: str | None = None
     """Markdown for the Dagster UI."""
-
-
-def as_json(value: Any, path: str) -> Any:
-    """Plain JSON from Python, NumPy or JAX values. JSON has no NaN or infinity, so those become None."""
-    if value is None or isinstance(value, bool | int | str):
-        return value
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {str(key): as_json(item, f"{path}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(item, path) for item in value]
-    if hasattr(value, "tolist"):
-        return as_json(value.tolist(), path)
-    raise UserError(f"{path} is a {type(value).__name__}. Use JSON values there, and write anything else to ctx.out.")
+    adopted: Files | None = None
+    """One folder or file outside the store that is the artifact, in place of anything under ctx.out."""
 
 
 def commit(lease: Lease, output: Output, about: Mapping[str, Any], *, produces: str) -> Artifact:
     """Seals an attempt's folder and commits it. `about` has the step's kind, identity, seed and determinism."""
     lease.folder.mkdir()
-    manifest = seal(lease.folder)
+    location, only = _location(output.adopted) if output.adopted else (None, None)
+    manifest = seal(location or lease.folder, only)
     result = as_json(output.result, "result")
     if not manifest and not result:
         raise UserError("The step wrote no files under ctx.out and returned no result, so there is nothing to commit.")
@@ -68,6 +58,7 @@ def commit(lease: Lease, output: Output, about: Mapping[str, Any], *, produces: 
         result=result,
         metrics=as_json(output.metrics, "metrics"),
         preview=output.preview,
+        location=location and location.url,
         files={name: entry._asdict() for name, entry in manifest.items()},
         identity=about["identity"],
         receipt={
@@ -81,6 +72,13 @@ def commit(lease: Lease, output: Output, about: Mapping[str, Any], *, produces: 
             **environment(),
         },
     )
+
+
+def _location(files: Files) -> tuple[StorePath, list[str]]:
+    roots = {file.path.url.removesuffix(file.name) for file in files.listing}
+    if len(roots) > 1:
+        raise UserError(f"Only one folder or file can be adopted, not {files}.")
+    return StorePath(roots.pop()), [file.name for file in files.listing]
 
 
 @dataclass(frozen=True)
@@ -151,6 +149,11 @@ class Context:
         finally:
             # After a commit the number is taken, and this records nothing.
             lease.fail("error", "The job stopped before this was committed.")
+
+    def drop_children(self, children: list[Artifact]) -> list[str]:
+        """Removes the files of those that nothing pins, reads or waits for, and returns their names."""
+        self._require_lease()
+        return drop_children(self._lease.store, self.key, children)
 
     def _require_lease(self) -> None:
         if not self._lease.is_held():

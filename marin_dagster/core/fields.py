@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from types import MappingProxyType
+from typing import Any, ClassVar, TypeVar
+
+from marin_dagster.core.canonical import canonical
+from marin_dagster.core.hashing import canonical_json
 
 T = TypeVar("T")
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -15,6 +20,8 @@ class Link:
     """A config value that stands for something else: a step, an artifact, a reference or a source."""
 
     __slots__ = ()
+    is_value: ClassVar[bool] = False
+    """Whether it stands for a plain value, which its holder has not been able to validate yet."""
 
 
 def placement(default: T) -> T:
@@ -29,7 +36,8 @@ def config_fields(record: Any) -> tuple[dataclasses.Field[Any], ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _config_fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return tuple(field for field in dataclasses.fields(cls) if field.init and not field.metadata.get("placement"))
+    fields = (field for field in dataclasses.fields(cls) if field.init or field.compare)
+    return tuple(field for field in fields if not field.metadata.get("placement"))
 
 
 def default_of(field: dataclasses.Field[Any]) -> list[Any]:
@@ -52,7 +60,7 @@ def links_in(value: Any) -> Iterator[Link]:
         return
     if isinstance(value, Link):
         yield value
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | MappingProxyType):
         for pair in value.items():
             yield from links_in(pair)
     elif isinstance(value, list | tuple | set | frozenset):
@@ -65,25 +73,66 @@ def links_in(value: Any) -> Iterator[Link]:
 def links_of(record: Any) -> Iterator[Link]:
     """Every link in a dataclass's config fields."""
     for field in config_fields(record):
-        yield from links_in(getattr(record, field.name))
+        yield from links_in(getattr(record, field.name, None))
+
+
+def with_fields(record: T, **changes: Any) -> T:
+    """A copy with other values. Unlike `dataclasses.replace`, it does not run `__post_init__` a second time."""
+    other = copy.copy(record)
+    for name in list(getattr(other, "__dict__", ())):
+        if isinstance(getattr(type(other), name, None), functools.cached_property):
+            del vars(other)[name]
+    for name, value in changes.items():
+        object.__setattr__(other, name, value)
+    return other
 
 
 def replace_links(record: T, replace: Callable[[Link], Any]) -> T:
     """A copy of a dataclass with `replace(link)` for each link; the same object if it holds none."""
-    changes = {}
+    changes, needs_validation = {}, False
     for field in config_fields(record):
-        value = getattr(record, field.name)
-        if any(True for _ in links_in(value)):
+        value = getattr(record, field.name, None)
+        if links := list(links_in(value)):
             changes[field.name] = _replaced(value, replace)
-    return dataclasses.replace(record, **changes) if changes else record  # type: ignore[type-var]
+            needs_validation |= any(link.is_value for link in links)
+    if needs_validation:
+        return dataclasses.replace(record, **changes)  # type: ignore[type-var]
+    return with_fields(record, **changes) if changes else record
 
 
 def _replaced(value: Any, replace: Callable[[Link], Any]) -> Any:
     if isinstance(value, Link):
         return replace(value)
-    if isinstance(value, dict):
-        return {_replaced(key, replace): _replaced(item, replace) for key, item in value.items()}
+    if isinstance(value, dict | MappingProxyType):
+        pairs = {_replaced(key, replace): _replaced(item, replace) for key, item in value.items()}
+        if not isinstance(value, dict) or type(value) is dict:
+            return pairs
+        other = copy.copy(value)
+        other.clear()
+        for key, item in pairs.items():
+            other[key] = item
+        return other
     if isinstance(value, list | tuple | set | frozenset):
         items = [_replaced(item, replace) for item in value]
         return getattr(type(value), "_make", type(value))(items)
     return replace_links(value, replace) if is_record(value) else value
+
+
+def in_canonical_order(value: Any) -> Any:
+    """The order of a plain dict is not in the key, so a build must not see the order in which it was written."""
+    if type(value) is dict:
+        return {key: in_canonical_order(value[key]) for key in sorted(value, key=_rank)}
+    if type(value) in (list, tuple):
+        return type(value)(in_canonical_order(item) for item in value)
+    return with_ordered_fields(value) if is_record(value) and not isinstance(value, Link) else value
+
+
+def with_ordered_fields(record: T) -> T:
+    fields = (field.name for field in config_fields(record) if hasattr(record, field.name))
+    return with_fields(record, **{name: in_canonical_order(getattr(record, name)) for name in fields})
+
+
+def _rank(key: Any) -> tuple[int, Any]:
+    if isinstance(key, int | float | str):
+        return isinstance(key, str), key
+    return 2, canonical_json(canonical(key, lambda one: getattr(one, "digest", "")))

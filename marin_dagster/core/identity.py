@@ -13,7 +13,7 @@ from marin_dagster.core.code import Fingerprint, fingerprint, stated_version
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import Link, config_fields, default_of, is_record, links_in
 from marin_dagster.core.hashing import canonical_json, hash_json
-from marin_dagster.core.labcode import is_library
+from marin_dagster.core.labcode import is_lab, is_library
 from marin_dagster.core.paths import StorePath
 from marin_dagster.core.references import Reference
 from marin_dagster.core.sources import Source
@@ -33,6 +33,13 @@ class Identity:
     sources: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     labels: dict[str, str] = dataclasses.field(default_factory=dict)
     """Readable names for the code hashes in `config`."""
+    texts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The lab's source as it was hashed, by file name. This and `modules` go to the job, and are not stored."""
+    modules: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("texts", "modules")}
 
     @property
     def key(self) -> str:
@@ -112,7 +119,7 @@ class _Encoder:
             form["$produces"] = record.produces
         for field in config_fields(record):
             self._path.append(field.name)
-            value = self.value(getattr(record, field.name), whole_floats=built_in)
+            value = self.value(getattr(record, field.name, None), whole_floats=built_in)
             if self._is_default(field, value, built_in):
                 self._identity.defaults.setdefault(form["$type"], {})[field.name] = value
             else:
@@ -144,6 +151,8 @@ class _Encoder:
         found = self._identifier.fingerprint(code)
         name = getattr(code, "__name__", type(code).__name__)
         self._identity.labels[found.hash] = name
+        self._identity.texts |= found.texts
+        self._identity.modules |= found.modules
         is_first = not self._identity.code
         for label, digest in found.parts.items():
             self._identity.code[label if is_first else f"{label} in {name}"] = digest
@@ -156,7 +165,7 @@ class _Encoder:
             return self._record(value)
         if isinstance(value, PurePath | StorePath):
             raise NoCanonicalForm(f"the path {value}. Wrap it in Files(...), so that its content is in the key")
-        if callable(value):
+        if callable(value) or is_lab(type(value).__module__):
             return {"$code": self._code(value)}
         raise NoCanonicalForm(
             f"a {type(value).__name__}, which has no canonical form. "

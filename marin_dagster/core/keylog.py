@@ -12,6 +12,7 @@ from typing import Any
 from marin_dagster.core.journal import Entry, Journal
 from marin_dagster.core.paths import StorePath
 from marin_dagster.core.process import Process
+from marin_dagster.core.receipt import receipt_changes
 
 
 class KeyLog(Journal):
@@ -43,6 +44,44 @@ class KeyLog(Journal):
     def fail(self, claim: Entry, cause: str, error: str, **details: Any) -> Entry | None:
         """Ends an attempt. `cause` is "error", "invalid" (a user's mistake), "cancelled" or "died"."""
         return self.append(claim, "failed", cause=cause, error=error, **details)
+
+    def newest_commit(self) -> tuple[Entry | None, bool]:
+        """The commit that stands for the key, and whether it has been retired. Records outlive payloads."""
+        retired = False
+        for entry in self.newest_first():
+            if entry.record["event"] == "committed":
+                return entry, retired
+            if entry.record["event"] == "retired":
+                if entry.record["afresh"]:
+                    break
+                retired = True
+        return None, False
+
+    def commits(self) -> list[Entry]:
+        return [entry for entry in self.entries() if entry.record["event"] == "committed"]
+
+    def second_digest(self) -> str | None:
+        """A warning, if the newest two generations of a deterministic key differ."""
+        records = [commit.record for commit in self.commits()[-2:]]
+        if len(records) < 2 or not records[1]["deterministic"] or records[0]["digest"] == records[1]["digest"]:
+            return None
+        was, now = (record["receipt"] for record in records)
+        changes = "; ".join(receipt_changes(was, now)) or "nothing that the receipts record"
+        return (
+            f"NOT DETERMINISTIC: {records[1]['name']} says that it is, but one key gave the digest "
+            f"{records[0]['digest'][:12]} and then {records[1]['digest'][:12]}. "
+            f"Between the two, this changed: {changes}."
+        )
+
+    def start_afresh(self, reason: str) -> None:
+        """Has the next build start from nothing, whatever earlier attempts left. A live attempt is left alone."""
+        while (last := self.last()) and not last.record.get("afresh"):
+            if last.record["event"] != "claimed":
+                self.append(last, "retired", reason=reason, afresh=True)
+            elif dead := self.why_dead(last):
+                self.fail(last, "died", f"The builder stopped: {dead}.")
+            else:
+                return
 
     def lineage(self) -> int:
         """How often the key was started afresh. Children are resumed from only within one lineage."""

@@ -4,11 +4,13 @@ import ast
 import functools
 import importlib.machinery
 import importlib.util
+import pkgutil
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from marin_dagster.core.syntax import dotted_names, hash_syntax, source_file
 
@@ -49,6 +51,19 @@ def locate(module: str) -> str | None:
     return spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
 
 
+def submodules(package: str) -> list[str]:
+    """Every module below a package, whether or not this process has loaded it."""
+    found = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", ()), f"{package}.")
+    return [name for one in sorted(found, key=lambda one: one.name) for name in (one.name, *submodules(one.name))]
+
+
+def search_root(module: str | None) -> Path | None:
+    """The folder that a loaded module's top-level package lies in."""
+    if not module or not (filename := getattr(sys.modules.get(module), "__file__", None)):
+        return None
+    return Path(filename).absolute().parents[module.count(".") + filename.endswith("__init__.py")]
+
+
 def is_lab(module: str | None, own_package: str = "") -> bool:
     """Lab code is whatever is not installed, and also `own_package` wherever that lies."""
     if not module or is_library(module):
@@ -67,7 +82,8 @@ def imports_in(node: ast.AST, package: str) -> Iterator[tuple[str, str | None]]:
     """(module, name) for each import below `node`; the name is None where the whole module is taken."""
     for child in ast.walk(node):
         if isinstance(child, ast.Import):
-            yield from ((alias.name, None) for alias in child.names)
+            for parts in (alias.name.split(".") for alias in child.names):
+                yield from ((".".join(parts[:length]), None) for length in range(1, len(parts) + 1))
         elif isinstance(child, ast.ImportFrom) and (package or not child.level):
             module = importlib.util.resolve_name("." * child.level + (child.module or ""), package)
             for alias in child.names:
@@ -76,7 +92,14 @@ def imports_in(node: ast.AST, package: str) -> Iterator[tuple[str, str | None]]:
                     yield f"{module}.{alias.name}", None
 
 
-def module_slice(module: str, name: str | None) -> tuple[str, list[tuple[str, str | None]]] | None:
+class Slice(NamedTuple):
+    hash: str
+    imports: list[tuple[str, str | None]]
+    filename: str
+    text: str
+
+
+def module_slice(module: str, name: str | None) -> Slice | None:
     """The hash of what `name` needs from a module's file (all of it, for None), and the imports in that part.
 
     Undecorated functions and classes count only if something that counts names them. Other statements all count.
@@ -95,4 +118,5 @@ def module_slice(module: str, name: str | None) -> tuple[str, list[tuple[str, st
         kept.update(more)
     nodes = [node for node in body if node in kept]
     package = module if file.filename.endswith("__init__.py") else module.rpartition(".")[0]
-    return hash_syntax(*nodes), [found for node in nodes for found in imports_in(node, package)]
+    imports = [found for node in nodes for found in imports_in(node, package)]
+    return Slice(hash_syntax(*nodes), imports, file.filename, file.text)

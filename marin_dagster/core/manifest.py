@@ -23,9 +23,9 @@ class FileEntry(NamedTuple):
 Manifest = Mapping[str, FileEntry]
 
 
-def seal(folder: StorePath) -> dict[str, FileEntry]:
-    """Hashes a finished folder and forces it to disk, so that a commit never precedes its payload."""
-    files = folder.files()
+def seal(folder: StorePath, only: list[str] | None = None) -> dict[str, FileEntry]:
+    """Hashes a finished folder, or `only` some of it, and forces that to disk: a commit never precedes its payload."""
+    files = folder.files() if only is None else {name: (folder / name).info() for name in only}
 
     def entry(relative: str) -> FileEntry:
         (folder / relative).sync()
@@ -33,7 +33,7 @@ def seal(folder: StorePath) -> dict[str, FileEntry]:
 
     with ThreadPoolExecutor(8) as pool:
         manifest = dict(zip(files, pool.map(entry, files), strict=True))
-    for parent in {(folder / relative).parent for relative in files} | {folder.parent}:
+    for parent in {(folder / relative).parent for relative in files} | {folder.parent} if only is None else ():
         parent.sync()
     return manifest
 

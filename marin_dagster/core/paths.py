@@ -227,6 +227,25 @@ class StorePath:
             finally:
                 os.close(descriptor)
 
+    def info(self) -> FileInfo:
+        return FileInfo(self.local.stat().st_size) if self.is_local else FileInfo.of_object(self.fs.info(self.path))
+
+    def modified(self) -> float:
+        """When the file last changed here. A copy can keep its source's mtime, but not its ctime."""
+        return self.local.stat().st_ctime if self.is_local else self.fs.modified(self.path).timestamp()
+
+    def remove(self) -> None:
+        """Deletes this file or folder, if it exists."""
+        with contextlib.suppress(FileNotFoundError):
+            if not self.is_local:
+                # By exact name, since fsspec would read brackets in one as a pattern.
+                for path in [(self / name).path for name in self.files()] or [self.path]:
+                    self.fs.rm_file(path)
+            elif self.local.is_dir() and not self.local.is_symlink():
+                shutil.rmtree(self.path)
+            else:
+                self.local.unlink()
+
     def files(self) -> dict[str, FileInfo]:
         """Every file below this folder, by relative path, in sorted order."""
         found = {}
@@ -234,7 +253,8 @@ class StorePath:
             for folder, _, names in os.walk(self.path, followlinks=True):
                 for name in names:
                     file = Path(folder, name)
-                    found[file.relative_to(self.path).as_posix()] = FileInfo(file.stat().st_size)
+                    with contextlib.suppress(FileNotFoundError):  # Another process may be writing here.
+                        found[file.relative_to(self.path).as_posix()] = FileInfo(file.stat().st_size)
         else:
             for path, info in self.fs.find(self.path, detail=True).items():
                 if path.startswith(self.path + "/") and not path.endswith("/"):

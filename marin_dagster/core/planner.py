@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,7 +12,8 @@ from typing import Any, Literal
 from marin_dagster.core.artifact import Artifact
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.explain import changed_default, differences
-from marin_dagster.core.fields import Link, links_of, replace_links
+from marin_dagster.core.fields import Link, links_of, replace_links, with_fields
+from marin_dagster.core.gates import Verdict, blocking_failure, judge, stored_verdicts
 from marin_dagster.core.graph import with_ancestors
 from marin_dagster.core.identity import Identifier, Identity
 from marin_dagster.core.references import ChildReference, ResultReference
@@ -18,7 +21,8 @@ from marin_dagster.core.sources import Source, Stored
 from marin_dagster.core.steps import Step
 from marin_dagster.core.store import Store
 
-Action = Literal["reuse", "build", "depends"]
+Action = Literal["reuse", "build", "depends", "blocked"]
+SETTLED = "settled earlier in this run"
 _OBJECT_STORE_READERS = 32
 
 
@@ -33,7 +37,13 @@ class Decision:
     """What is reused. With `build`, a former generation whose files are lost but whose digest will come back."""
     resolved: Step | None = None
     """The step as its job gets it: inputs are artifacts, references are values and sources are observed."""
+    identity: Identity | None = None
+    """With `build`: what the key is made of."""
     retired: bool = False
+    verdicts: tuple[Verdict, ...] = ()
+    """What the step's gates say of `artifact`."""
+    pinned: bool = False
+    """Whether it is blocked by a pin, and not by a gate above it."""
 
     @property
     def name(self) -> str:
@@ -44,9 +54,25 @@ class _Waiting(Exception):
     """A key needs something that has not been built."""
 
 
+class _Blocked(Exception):
+    """A blocking gate above the step has failed."""
+
+
 def plan(steps: Iterable[Step], store: Store | None = None) -> list[Decision]:
     """What it takes to have `steps` in the store: a decision for each of them and their ancestors, parents first."""
     return Planner(store or Store()).plan(steps)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan keeps nearly all that it allocates, so collections during a large one only walk it again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Planner:
@@ -60,22 +86,25 @@ class Planner:
         self.decisions: dict[str, Decision] = {}
         self.needed: set[str] = set()
         """The steps whose files, and not only whose records, are needed."""
-        self._settled = settled or {}
+        self._settled = dict(settled or {})
         self._identifier = Identifier()
-        self._observed: dict[Source, Source] = {}
+        self.observed: dict[Source, Source] = {}
+        self._pins: dict[str, str] = {}
         self._forced: dict[str, str] = {}
         """Why, for each lost artifact whose rebuild may give another digest."""
 
-    def plan(self, steps: Iterable[Step]) -> list[Decision]:
+    def plan(self, steps: Iterable[Step], *, needed: Iterable[str] | None = None) -> list[Decision]:
+        """`needed` names the steps whose files must be there, and not only their records. By default, `steps`."""
         targets = list(steps)
-        order = with_ancestors(targets, above=self._settled)
         self.store.exists()
-        self._forced = {}
-        while True:
-            self._decide_all(order)
-            self.needed = {step.name for step in targets}
-            if not self._find_losses(order):
-                return [self.decisions[step.name] for step in order]
+        self._forced, self._pins = {}, self.store.names.pins()
+        with _collector_paused():
+            while True:
+                order = with_ancestors(targets, above=self._settled)
+                self._decide_all(order)
+                self.needed = {step.name for step in targets} if needed is None else set(needed)
+                if not self._find_losses(order):
+                    return [self.decisions[step.name] for step in order]
 
     def _decide_all(self, order: list[Step]) -> None:
         if self.store.root.is_local:
@@ -93,21 +122,26 @@ class Planner:
                 self.decisions.update({one.name: one for one in pool.map(self._decide, levels[depth])})
 
     def _find_losses(self, order: list[Step]) -> bool:
-        """Turns hits whose files are needed but lost into builds. True if keys below them must be decided again."""
+        """Turns hits whose files are needed but lost into builds. True if keys must be decided again.
+
+        A step that depends may yet turn out to be a hit, so it needs nothing until it is known to be a build.
+        """
         unsettled = False
         for step in reversed(order):
             decision = self.decisions[step.name]
             if step.name in self.needed and (loss := self._loss(decision)):
-                decision = self.decisions[step.name] = replace(decision, action="build", reason=loss)
-                if not step.deterministic:
+                if self._settled.pop(step.name, None):
+                    return True
+                decision = self.decisions[step.name] = self._rebuilding(decision, loss)
+                if not step.deterministic or step.name in self._pins:
                     self._forced[step.name] = loss
                     unsettled = True
-            if decision.action != "reuse":
+            if decision.action == "build":
                 self.needed.update(link.name for link in links_of(step) if isinstance(link, Step))
         return unsettled
 
     def _loss(self, decision: Decision) -> str | None:
-        if decision.action != "reuse" or decision.artifact is None or decision.name in self._settled:
+        if decision.action != "reuse" or decision.artifact is None:
             return None
         if decision.retired:
             return "its files are needed, and its last generation was retired"
@@ -115,54 +149,83 @@ class Planner:
         more = f", and {len(problems) - 1} more files are damaged" if len(problems) > 1 else ""
         return f"its artifact is damaged: {problems[0]}{more}" if problems else None
 
+    def _rebuilding(self, decision: Decision, loss: str) -> Decision:
+        assert decision.resolved
+        return replace(decision, action="build", reason=loss, identity=self._identifier.identify(decision.resolved))
+
     def decide_again(self, step: Step) -> Decision:
         """The decision for one step, now that its parents have been built."""
         decision = self._decide(step)
         if step.name in self.needed and (loss := self._loss(decision)):
-            decision = replace(decision, action="build", reason=loss)
+            decision = self._rebuilding(decision, loss)
         self.decisions[step.name] = decision
         return decision
 
+    def lacks_files(self, step: Step) -> bool:
+        """Whether a step that has turned out to be a build needs files that are lost, and so a new plan."""
+        parents = (link.name for link in links_of(step) if isinstance(link, Step))
+        return any(self._loss(self.decisions[name]) for name in parents if name not in self.needed)
+
     def settle(self, decision: Decision, artifact: Artifact) -> None:
         """Records what a build gave, for the steps below it."""
-        self.decisions[decision.name] = replace(decision, action="reuse", artifact=artifact, retired=False)
+        self.decisions[decision.name] = replace(
+            decision, action="reuse", artifact=artifact, retired=False, verdicts=judge(decision.step.gates, artifact)
+        )
 
     def _decide(self, step: Step) -> Decision:
+        decision = self._look_up(step)
+        pin = self._pins.get(step.name)
+        if pin and decision.action != "blocked" and (decision.key != pin or decision.action != "reuse"):
+            return Decision(step, "blocked", self._why_pin_refuses(decision, pin), pinned=True)
+        if step.gates and decision.artifact:
+            return replace(decision, verdicts=judge(step.gates, decision.artifact))
+        return decision
+
+    def _why_pin_refuses(self, decision: Decision, pin: str) -> str:
+        change = decision.reason
+        if decision.action == "depends":
+            above = (self.decisions[one.name] for one in with_ancestors([decision.step], above=self._settled)[:-1])
+            change = "; ".join(f"{one.name} would be built ({one.reason})" for one in above if one.action == "build")
+        elif decision.resolved and decision.key != pin:
+            change = self._changes_since(pin, self._identifier.identify(decision.resolved))
+        return f"it is pinned, but {change}. Undo that, or run `marin-dagster unpin {decision.name}`"
+
+    def _look_up(self, step: Step) -> Decision:
         if artifact := self._settled.get(step.name):
-            return Decision(step, "reuse", "settled earlier in this run", artifact.key, artifact)
+            return Decision(step, "reuse", SETTLED, artifact.key, artifact)
         try:
+            for parent in (self.decisions[parent.name] for parent in step.parents):
+                if parent.action == "blocked":
+                    raise _Blocked(f"{parent.name} is pinned" if parent.pinned else parent.reason)
+                _require_passed(parent.name, parent.verdicts)
+            for before in step.after:
+                self._artifact_of(before)
             resolved = replace_links(step, self._resolve)
+            resolved.check_inputs()
+        except _Blocked as blocked:
+            return Decision(step, "blocked", str(blocked))
         except _Waiting as waiting:
-            return Decision(step, "depends", f"its key waits for {waiting}")
+            return Decision(step, "depends", f"it waits for {waiting}")
         except UserError as error:
             raise UserError(str(error) if str(error).startswith(step.name) else f"{step.name}: {error}") from error
+        if step.after or step.gates:
+            resolved = with_fields(resolved, after=(), gates=())  # A job needs neither, nor the graph behind them.
         identity = self._identifier.identify(resolved)
         key = identity.key
         if step.name in self._forced:
-            return Decision(step, "build", self._forced[step.name], key, resolved=resolved)
-        artifact, retired = self._record_of(key, step.name)
-        if artifact is None:
-            return Decision(step, "build", self._why_missing(step.name, key, identity), key, resolved=resolved)
-        if drift := changed_default(artifact.entry.record["identity"], vars(identity)):
+            return Decision(step, "build", self._forced[step.name], key, None, resolved, identity)
+        commit, retired = self.store.log(key).newest_commit()
+        if commit is None:
+            return Decision(step, "build", self._why_missing(step.name, key, identity), key, None, resolved, identity)
+        artifact = Artifact(self.store, key, commit, step.name)
+        if drift := changed_default(artifact.entry.record["identity"], identity.stored):
             raise UserError(
                 f"{step.name}: {drift}, but the version did not. Raise the version, or restore the default."
             )
         built_as = artifact.entry.record["name"]
         reason = "the store has its key" + (f", built as {built_as}" if built_as != step.name else "")
         reason = "its record is enough: nothing needs its files" if retired else reason
-        return Decision(step, "reuse", reason, key, artifact, resolved, retired)
-
-    def _record_of(self, key: str, name: str) -> tuple[Artifact | None, bool]:
-        """The key's newest commit, and whether that was retired. Records outlive payloads."""
-        retired = False
-        for entry in self.store.log(key).newest_first():
-            if entry.record["event"] == "committed":
-                return Artifact(self.store, key, entry, name), retired
-            if entry.record["event"] == "retired":
-                if entry.record["afresh"]:
-                    break
-                retired = True
-        return None, False
+        return Decision(step, "reuse", reason, key, artifact, resolved, retired=retired)
 
     def _resolve(self, link: Link) -> Any:
         if isinstance(link, Step):
@@ -171,12 +234,14 @@ class Planner:
             return link.read(self._artifact_of(link.step))
         if isinstance(link, ChildReference):
             return self._child(link)
-        if isinstance(link, Stored):
-            return link.find(self.store)
+        if isinstance(link, Stored | Artifact):
+            artifact = link.find(self.store) if isinstance(link, Stored) else link
+            _require_passed(artifact.name, stored_verdicts(artifact))
+            return artifact
         if isinstance(link, Source):
-            if link not in self._observed:
-                self._observed[link] = link.observe()
-            return self._observed[link]
+            if link not in self.observed:
+                self.observed[link] = link.observe()
+            return self.observed[link]
         return link
 
     def _artifact_of(self, step: Step) -> Artifact:
@@ -188,8 +253,10 @@ class Planner:
     def _child(self, reference: ChildReference) -> Artifact:
         parent = self.decisions[reference.step.name]
         if parent.key:
-            if child := self.store.get(self.store.child_key(parent.key, reference.label), reference.name):
-                return child
+            key = self.store.child_key(parent.key, reference.label)
+            commit, retired = self.store.log(key).newest_commit()
+            if commit and (parent.artifact or not retired):
+                return Artifact(self.store, key, commit, reference.name)
             if parent.artifact:
                 labels = [child.name.rpartition("/")[2] for child in parent.artifact.children()]
                 raise UserError(
@@ -198,13 +265,15 @@ class Planner:
                 )
         raise _Waiting(reference.name)
 
+    def _changes_since(self, key: str, identity: Identity) -> str:
+        commits = self.store.log(key).commits()
+        return differences(commits[-1].record["identity"], identity.stored) if commits else "its key changed"
+
     def _why_missing(self, name: str, key: str, identity: Identity) -> str:
         reasons = []
         former = self.store.names.current(name)
         if former and former != key:
-            commits = (one for one in self.store.log(former).newest_first() if one.record["event"] == "committed")
-            if commit := next(commits, None):
-                reasons.append(differences(commit.record["identity"], vars(identity)))
+            reasons.append(self._changes_since(former, identity))
         log = self.store.log(key)
         if last := log.last():
             if last.record["event"] == "retired":
@@ -215,3 +284,8 @@ class Planner:
                 dead = log.why_dead(last)
                 reasons.append(f"its last builder stopped: {dead}" if dead else "a job is building it now")
         return "; ".join(reasons) or "it has not been built"
+
+
+def _require_passed(name: str, verdicts: tuple[Verdict, ...]) -> None:
+    if failure := blocking_failure(verdicts):
+        raise _Blocked(f"a gate on {name} failed: {failure}")

@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -92,3 +93,29 @@ def environment() -> dict[str, Any]:
         "libraries": library_versions(),
         "devices": devices(),
     }
+
+
+def describe_devices(receipt: Mapping[str, Any]) -> str:
+    return ", ".join(f"{device['count']} x {device['kind']}" for device in receipt["devices"])
+
+
+def current_state() -> dict[str, Any]:
+    """As much of a receipt as is known without a build, with every installed library."""
+    installed = {one.name: one.version for one in importlib.metadata.distributions() if one.name}
+    return {"source": source_state(), "python": platform.python_version(), "libraries": installed}
+
+
+def receipt_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """What differs in the source, libraries and devices of two builds."""
+
+    def facts(receipt: Mapping[str, Any]) -> dict[str, str]:
+        sources = {"lab commit": receipt["source"], "marin-dagster commit": receipt["source"]["library"]}
+        return {
+            **{name: str(one["commit"])[:10] + "+edits" * bool(one["dirty"]) for name, one in sources.items()},
+            "python": receipt["python"],
+            **({"devices": describe_devices(receipt)} if "devices" in receipt else {}),
+            **{name.lower().replace("_", "-"): version for name, version in receipt["libraries"].items()},
+        }
+
+    was, now = facts(old), facts(new)
+    return [f"{name} {was[name]} -> {now[name]}" for name in now if was.get(name, now[name]) != now[name]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import Link, is_record, links_in, links_of
@@ -34,6 +34,8 @@ class Reference(Link, ABC):
 class ResultReference(Reference):
     """A value in a step's result. The key holds the value itself, exactly as if it had been typed there."""
 
+    is_value: ClassVar[bool] = True
+
     path: tuple[str | int, ...]
     functions: tuple[Callable[[Any], Any], ...] = ()
 
@@ -53,7 +55,15 @@ class ResultReference(Reference):
                 there = f"It has {', '.join(map(repr, value)) or 'nothing'}" if isinstance(value, dict) else f"{value=}"
                 raise UserError(f"The result of {self.step.name!r} has no {part!r}. {there}.") from None
         for function in self.functions:
-            value = function(value)
+            try:
+                value = function(value)
+            except Exception as error:
+                code = getattr(function, "__code__", None)
+                where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+                raise UserError(
+                    f"The function mapped over a result of {self.step.name!r}{where} failed on {value!r}: "
+                    f"{type(error).__name__}: {error}"
+                ) from error
         return value
 
 
@@ -74,4 +84,4 @@ class ChildReference(Reference):
 def has_references(config: Any) -> bool:
     """Whether a step or a config value holds something that waits for an upstream result, so cannot be validated."""
     links = links_of(config) if is_record(config) and not isinstance(config, Reference) else links_in(config)
-    return any(isinstance(link, ResultReference) for link in links)
+    return any(link.is_value for link in links)

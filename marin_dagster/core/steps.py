@@ -7,12 +7,13 @@ import functools
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, dataclass_transform
 
 from marin_dagster.core.artifact import Artifact
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import Link, links_in, links_of, placement
+from marin_dagster.core.gates import Gate
 from marin_dagster.core.names import check_name
 from marin_dagster.core.references import ChildReference, Reference, ResultReference, has_references
 from marin_dagster.core.sources import Stored
@@ -55,6 +56,11 @@ class Step(_Declaration):
     """The name of the compute profile that the job runs on."""
     retries: int = placement(0)
     description: str | None = placement(None)
+    gates: Sequence[Gate] = placement(())
+    after: Sequence[Step] = placement(())
+    """Steps that must be built, and pass their blocking gates, before this one. They are not inputs."""
+    salt: str | None = None
+    """Any text here gives the step a key of its own, to repeat it or to disown a bad result."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -69,6 +75,23 @@ class Step(_Declaration):
     def __post_init__(self) -> None:
         check_name(self.name)
         require_counts(self, "retries", least=0)
+        for field, expected in (("gates", Gate), ("after", Step)):
+            items = getattr(self, field)
+            items = (items,) if isinstance(items, expected) else items
+            if not isinstance(items, list | tuple) or not all(isinstance(item, expected) for item in items):
+                raise UserError(f"{self.name}: {field} must be a list of {expected.__name__}s, not {items!r}.")
+            object.__setattr__(self, field, tuple(items))
+        if len({gate.name for gate in self.gates}) < len(self.gates):
+            raise UserError(f"{self.name}: two gates have one name. Give one gate both limits, or a `measure`.")
+        self.check_inputs()
+        if not has_references(self):
+            self.check()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def check_inputs(self) -> None:
+        """Holds the inputs that are known so far to `accepts`."""
         for field, wanted in self.accepts.items():
             for link in links_in(getattr(self, field)):
                 if isinstance(link, Step | Artifact) and link.produces != wanted:
@@ -76,11 +99,6 @@ class Step(_Declaration):
                     raise UserError(
                         f"{self.name}: `{field}` takes {wanted}, but {link.name!r} produces {link.produces}.{hint}"
                     )
-        if not has_references(self):
-            self.check()
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
 
     def check(self) -> None:
         """Raises `UserError` for a bad config. It runs at declaration, or once every reference has its value."""
@@ -89,11 +107,15 @@ class Step(_Declaration):
     def build(self, ctx: Context) -> Output | Mapping[str, Any] | None:
         """Writes files under `ctx.out`. A mapping that it returns is short for `Output(result=mapping)`."""
 
+    def estimate_flops(self) -> float | None:
+        """The arithmetic that building it takes, for plans and budgets. None if that is slight or not known."""
+        return None
+
     @functools.cached_property
     def parents(self) -> tuple[Step, ...]:
-        """The steps whose artifacts or results this one uses."""
+        """The steps whose artifacts or results this one uses, and those that it comes after."""
         steps = (link.step if isinstance(link, Reference) else link for link in links_of(self))
-        return tuple({step: None for step in steps if isinstance(step, Step)})
+        return tuple({step: None for step in (*steps, *self.after) if isinstance(step, Step)})
 
     @property
     def summary(self) -> str:

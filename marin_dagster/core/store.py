@@ -36,7 +36,7 @@ class Store:
         self.namespace = namespace or os.environ.get("MARIN_NAMESPACE") or "default"
         self.lease_seconds = lease_seconds
         check_name(self.namespace, "namespace", slashes=False)
-        self.names = Names(self.root / "names" / self.namespace)
+        self.names = Names(self.root, self.namespace)
         self._id: str | None = None
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class Store:
         return Store(self.root, namespace, lease_seconds=self.lease_seconds)
 
     def namespaces(self) -> list[str]:
-        return [name for name in (self.root / "names").list() if is_name(name)]
+        return sorted({name for folder in ("names", "pins") for name in (self.root / folder).list() if is_name(name)})
 
     def exists(self) -> bool:
         """Whether there is a store here yet. Raises if there is one that this release cannot read."""
@@ -113,6 +113,12 @@ class Store:
         found = (self.get(_child_key(key, lineage, label), f"{name}/{label}") for label in labels)
         return [child for child in found if child]
 
+    def child_keys(self, key: str) -> list[str]:
+        """Of every lineage, committed or not."""
+        labels = [label for label in (self.log(key).home / "children").list() if is_name(label)]
+        lineages = range(self.log(key).lineage() + 1 if labels else 0)
+        return [_child_key(key, lineage, label) for lineage in lineages for label in labels]
+
     def lookup(self, name: str) -> Artifact | None:
         """The artifact under `name`, `name/child` or `namespace:name`."""
         namespace, colon, bare = name.rpartition(":")
@@ -120,7 +126,7 @@ class Store:
             return self.in_namespace(namespace).lookup(bare) if is_name(namespace) else None
         if not is_name(name):
             return None
-        if key := self.names.current(name):
+        if key := self.names.pinned(name) or self.names.current(name):
             return self.get(key, name)
         parent, _, label = name.rpartition("/")
         key = self.names.latest(parent) if parent else None

@@ -6,12 +6,13 @@ The hash is the same on every Python version, which `ast.dump` and bytecode are 
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import functools
 import importlib.machinery
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -55,9 +56,12 @@ def _covers(body: Any, span: tuple[Any, ...]) -> bool:
 
 
 _files: dict[str, SourceFile] = {}
+_frozen: dict[str, SourceFile] = {}
 
 
 def source_file(filename: str, *, reread: bool = False) -> SourceFile | None:
+    if filename in _frozen:
+        return _frozen[filename]
     if reread or filename not in _files:
         # A notebook's cells live only in this cache. A file is read afresh, as an edit can keep its size and time.
         if Path(filename).is_file():
@@ -71,13 +75,22 @@ def source_file(filename: str, *, reread: bool = False) -> SourceFile | None:
     return _files[filename]
 
 
-def remember_source(filename: str, text: str) -> None:
-    """For code that another process sent by value: its source as that process had it."""
-    _files[filename] = SourceFile(filename, text)
+@contextlib.contextmanager
+def frozen_sources(texts: Mapping[str, str]) -> Iterator[None]:
+    """Meanwhile, these texts stand for their files."""
+    before = dict(_frozen)
+    for name, text in texts.items():
+        _frozen[name] = _files[name] if name in _files and _files[name].text == text else SourceFile(name, text)
+    try:
+        yield
+    finally:
+        _frozen.clear()
+        _frozen.update(before)
 
 
 def known_source(filename: str) -> str | None:
-    return _files[filename].text if filename in _files else None
+    file = _frozen.get(filename) or _files.get(filename)
+    return file.text if file else None
 
 
 def definition_of(function: FunctionType) -> Definition:

@@ -17,6 +17,8 @@ class Problem:
     key: str | None
     path: str
     problem: str
+    in_files: bool = False
+    """Whether a rebuild would mend it."""
 
 
 def verify(store: Store, names: Iterable[str] = ()) -> tuple[int, list[Problem]]:
@@ -41,6 +43,8 @@ def _check_key(store: Store, key: str) -> tuple[bool, list[Problem]]:
         found = [(artifact.path.url, line) for line in artifact.damage(thorough=True)]
         if digest_of(record["content"], record["result"], artifact.files) != artifact.digest:
             found.append((where, "its record does not match its digest"))
+        if warning := log.second_digest():
+            found.append((where, warning))
         is_child = any("parent" in entry.record for entry in entries)
         if not is_child and hash_json(record["identity"]["config"]) != key:
             found.append((where, "its record does not match its key"))
@@ -48,7 +52,7 @@ def _check_key(store: Store, key: str) -> tuple[bool, list[Problem]]:
         return True, [Problem(None, key, log.folder.url, str(error))]
     except (KeyError, TypeError) as error:
         return True, [Problem(None, key, log.folder.url, f"its record is incomplete ({error})")]
-    return True, [Problem(artifact.name, key, path, problem) for path, problem in found]
+    return True, [Problem(artifact.name, key, path, problem, path != where) for path, problem in found]
 
 
 def _check_names(store: Store) -> Iterator[Problem]:

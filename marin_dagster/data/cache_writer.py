@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from marin_dagster.core import Artifact, Context, Output, StorePath, UserError
-from marin_dagster.data.documents import integer_array, row_groups, row_hash, shards
+from marin_dagster.data.documents import Shard, integer_array, row_hash, shards
 from marin_dagster.data.tokenizer import TextTokenizer
 
 _INDEX = pa.schema(
@@ -35,7 +35,7 @@ def write_cache(ctx: Context, documents: Artifact, tokenizer_artifact: Artifact,
             counts[:] += np.bincount(tokens, minlength=len(counts))
             ctx.progress(int(counts[tokenizer.eos_id]), documents.result["documents"], unit="documents")
 
-    def write(numbered: tuple[int, StorePath]) -> tuple[dict[str, Any], bytearray]:
+    def write(numbered: tuple[int, Shard]) -> tuple[dict[str, Any], bytearray]:
         return _write_shard(numbered[1], ctx.out, f"part-{numbered[0]:06d}", tokenizer, dtype, count)
 
     content, entries = hashlib.sha256(tokenizer.digest.encode()), []
@@ -64,7 +64,7 @@ def write_cache(ctx: Context, documents: Artifact, tokenizer_artifact: Artifact,
 
 
 def _write_shard(
-    source: StorePath,
+    source: Shard,
     out: StorePath,
     part: str,
     tokenizer: TextTokenizer,
@@ -80,7 +80,7 @@ def _write_shard(
         (out / f"index/{part}.parquet").open("wb") as index_file,
         pq.ParquetWriter(index_file, _INDEX, compression="zstd") as index,
     ):
-        for table in row_groups(source, ["id", "source_id", "text"]):
+        for table in source(["id", "source_id", "text"]):
             ids, source_ids, texts = (table[name].to_pylist() for name in ("id", "source_id", "text"))
             rows = [np.array([*opening, *row, tokenizer.eos_id], dtype) for row in tokenizer.encode_batch(texts)]
             tokens = np.concatenate(rows, dtype=dtype)

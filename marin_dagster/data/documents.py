@@ -9,9 +9,10 @@ import json
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -39,6 +40,10 @@ class Row(NamedTuple):
     source_id: str
     text: str
     extra: str
+
+
+Shard = Callable[[Sequence[str]], Iterator[pa.Table]]
+"""Reads some columns of one part of a dataset, a row group at a time."""
 
 
 def read_documents(artifact: Artifact) -> Iterator[dict[str, Any]]:
@@ -83,22 +88,26 @@ def rows_with_progress(ctx: Context, datasets: Sequence[Artifact]) -> Iterator[R
 
 def read_rows(artifact: Artifact) -> Iterator[Row]:
     for shard in shards(artifact):
-        for table in row_groups(shard, Row._fields):
+        for table in shard(Row._fields):
             yield from map(Row, *(table[name].to_pylist() for name in Row._fields))
 
 
 def read_ids(artifact: Artifact) -> Iterator[list[str]]:
     """The ids of each row group, without reading any text."""
     for shard in shards(artifact):
-        for table in row_groups(shard, ["id"]):
+        for table in shard(["id"]):
             yield table["id"].to_pylist()
 
 
-def shards(artifact: Artifact) -> list[StorePath]:
+def shards(artifact: Artifact) -> list[Shard]:
+    if artifact.is_adopted:
+        from marin_dagster.data.adopted import adopted_shards
+
+        return adopted_shards(artifact)
     names = sorted(name for name in artifact.files if re.fullmatch(r"documents/[^/]+\.parquet", name))
     if not names:
         raise UserError(f"{artifact.name} holds no documents/*.parquet. Write them with Ingest or write_documents.")
-    return [artifact.path / name for name in names]
+    return [partial(row_groups, artifact.path / name) for name in names]
 
 
 def row_groups(shard: StorePath, columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -142,20 +151,27 @@ class Written:
 def write_rows(out: StorePath, rows: Iterable[Row | str], *, task: int = 0) -> Written:
     """Stores each Row. A string in place of a row is the reason why that row was removed."""
     written = Written()
-    schema = pa.schema([(name, pa.large_string()) for name in Row._fields])
     number, room = 0, 0
     with ExitStack() as shard:
-        for group, size in _grouped(rows, written):
+        for table, size in tables_of(rows, written):
             if room <= 0:
                 shard.close()
                 file = shard.enter_context((out / f"documents/part-{task:06d}-{number:06d}.parquet").open("wb"))
                 writer = shard.enter_context(
-                    pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, write_statistics=False)
+                    pq.ParquetWriter(
+                        file, table.schema, compression="zstd", use_dictionary=False, write_statistics=False
+                    )
                 )
                 number, room = number + 1, SHARD_BYTES
-            writer.write_table(pa.Table.from_arrays([*map(string_array, zip(*group, strict=True))], schema=schema))
+            writer.write_table(table)
             room -= size
     return written
+
+
+def tables_of(rows: Iterable[Row | str], written: Written) -> Iterator[tuple[pa.Table, int]]:
+    """Row groups with their sizes in bytes. `written` takes the tally."""
+    for group, size in _grouped(rows, written):
+        yield pa.Table.from_arrays([*map(string_array, zip(*group, strict=True))], names=Row._fields), size
 
 
 def _grouped(rows: Iterable[Row | str], written: Written) -> Iterator[tuple[list[list[bytes]], int]]:

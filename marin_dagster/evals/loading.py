@@ -7,12 +7,13 @@ from typing import Any
 
 import tokenizers
 
-from marin_dagster.core import Context, Files, HubFiles, StorePath, UserError
+from marin_dagster.core import Artifact, Context, Files, HubFiles, StorePath, UserError
 from marin_dagster.data.tokenizer import TextTokenizer
 from marin_dagster.evals.scorer import Scorer
 from marin_dagster.models.hf import load_hf
 from marin_dagster.models.runtime import configure_jax
 from marin_dagster.training.checkpoints import load_checkpoint
+from marin_dagster.training.folders import HEADER_FILE
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,20 @@ def load_model(source: Any, ctx: Context, batch_tokens: int) -> LoadedModel:
     """A checkpoint computes in the dtype that it was trained in, and any other model in float32."""
     configure_jax()
     tokenizer: TextTokenizer | None
-    if isinstance(source, Files | HubFiles):
-        folder = source.download() if isinstance(source, HubFiles) else _local_folder(source, ctx.scratch)
+    if not isinstance(source, Files | HubFiles):
+        source = ctx.input(source)
+    provenance: dict[str, Any] = {"model": source.digest if isinstance(source, Artifact) else source.identity()}
+    files = {} if isinstance(source, HubFiles) else _files(source)
+    if HEADER_FILE in files or (isinstance(source, Artifact) and "config.json" not in files):
+        root = source.path if isinstance(source, Artifact) else files[HEADER_FILE].parent
+        checkpoint = load_checkpoint(source if isinstance(source, Artifact) else root)
+        model, dtype, tokenizer = checkpoint.model, checkpoint.dtype, checkpoint.tokenizer
+        tokenizer_folder = root / "tokenizer"
+        provenance["training_tokens"] = checkpoint.tokens
+    else:
+        folder = source.download() if isinstance(source, HubFiles) else _local_folder(files, ctx.scratch)
         model, dtype, tokenizer_folder = load_hf(folder), "float32", StorePath(folder)
         tokenizer = TextTokenizer.load(tokenizer_folder) if (folder / "tokenizer.json").exists() else None
-        provenance: dict[str, Any] = {"model": source.identity()}
-    else:
-        artifact = ctx.input(source)
-        checkpoint = load_checkpoint(artifact)
-        model, dtype, tokenizer = checkpoint.model, checkpoint.dtype, checkpoint.tokenizer
-        tokenizer_folder = artifact.path / "tokenizer"
-        provenance = {"model": artifact.digest, "training_tokens": checkpoint.tokens}
     if tokenizer is not None and tokenizer.vocab_size > model.config.vocab_size:
         raise UserError(
             f"The tokenizer in {tokenizer_folder.url} has {tokenizer.vocab_size:,} tokens, but the model has only "
@@ -64,17 +68,23 @@ def load_model(source: Any, ctx: Context, batch_tokens: int) -> LoadedModel:
     return LoadedModel(Scorer(model, dtype=dtype, batch_tokens=batch_tokens), tokenizer, tokenizer_folder, provenance)
 
 
-def _local_folder(source: Files, scratch: Path) -> Path:
+def _files(source: Artifact | Files) -> dict[str, StorePath]:
+    if isinstance(source, Artifact):
+        return {name: source.path / name for name in source.files}
+    return {file.name: file.path for file in source.listing}
+
+
+def _local_folder(files: dict[str, StorePath], scratch: Path) -> Path:
     """The model's folder, or a copy of it if it is not on this disk."""
-    if "config.json" not in {file.name for file in source.listing}:
+    if "config.json" not in files:
         raise UserError(
-            f"{source.listing[0].path.parent.url} is not a model in Hugging Face format. "
+            f"{next(iter(files.values())).parent.url} is not a model in Hugging Face format. "
             "Name the folder that holds its config.json and weights."
         )
-    folders = {file.path.parent.url for file in source.listing if "/" not in file.name}
-    if len(folders) == 1 and source.listing[0].path.is_local:
-        return Path(folders.pop())
-    for file in source.listing:
-        if "/" not in file.name and file.name.endswith((".json", ".safetensors")):
-            file.path.download(scratch / "model" / file.name)
+    top = {name: path for name, path in files.items() if "/" not in name}
+    if len({path.parent for path in top.values()}) == 1 and top["config.json"].is_local:
+        return top["config.json"].parent.local
+    for name, path in top.items():
+        if name.endswith((".json", ".safetensors")):
+            path.download(scratch / "model" / name)
     return scratch / "model"

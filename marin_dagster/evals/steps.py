@@ -1,9 +1,10 @@
 """The evaluation steps. Each imports its heavy half only when it is built."""
 
+import functools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -87,6 +88,11 @@ class Evaluate(Step):
             tasks = tuple(HarnessTask(task) if isinstance(task, str | os.PathLike) else task for task in tasks)
         object.__setattr__(self, "tasks", tasks)
         super().__post_init__()
+
+    @classmethod
+    def suite(cls, **config: Any) -> Callable[..., "Evaluate"]:
+        """Everything but the name and the model, for `CheckpointEvals` to apply to each checkpoint."""
+        return functools.partial(cls, **config)
 
     def check(self) -> None:
         _check_model(self.name, self.model)

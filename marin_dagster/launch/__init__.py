@@ -1,8 +1,22 @@
 """Runs steps as jobs, or in this process."""
 
+from marin_dagster.launch.budget import Budget
 from marin_dagster.launch.interface import Job, JobSpec, Launcher, Profile
 from marin_dagster.launch.local import LocalLauncher
-from marin_dagster.launch.runner import Outcome, Watcher, build, run
+from marin_dagster.launch.outcome import Outcome, Watcher
+from marin_dagster.launch.runner import build, run
 from marin_dagster.launch.supervisor import StepFailed
 
-__all__ = ["Job", "JobSpec", "Launcher", "LocalLauncher", "Outcome", "Profile", "StepFailed", "Watcher", "build", "run"]
+__all__ = [
+    "Budget",
+    "Job",
+    "JobSpec",
+    "Launcher",
+    "LocalLauncher",
+    "Outcome",
+    "Profile",
+    "StepFailed",
+    "Watcher",
+    "build",
+    "run",
+]

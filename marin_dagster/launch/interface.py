@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,7 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from marin_dagster.core import Step, Store, UserError
+from marin_dagster.core.identity import Identity
 from marin_dagster.core.process import Process
+from marin_dagster.core.validation import require_count, require_number
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,15 @@ class JobSpec:
 
     step: Step
     """Resolved: its inputs are artifacts, so the graph above it stays behind."""
-    key: str
+    identity: Identity
     store: Store
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Appears in the job's claim, which is how its launcher tells it from another builder."""
     launcher: Process = field(default_factory=Process.current)
+
+    @property
+    def key(self) -> str:
+        return self.identity.key
 
     def claim(self) -> dict[str, Any]:
         return {"token": self.token, "launcher": self.launcher._asdict()}
@@ -48,6 +55,10 @@ class Launcher(ABC):
     def attach(self, claim: Mapping[str, Any]) -> Job | None:
         """The job behind a claim's record, if this launcher can reach it."""
 
+    def place(self) -> str:
+        """Names where its jobs run. Profiles of one name share their cap only within one place."""
+        return type(self).__name__
+
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
@@ -58,10 +69,28 @@ class Profile:
     env: Mapping[str, str] = field(default_factory=dict)
     launcher: Launcher | None = None
     """None runs jobs on this machine."""
+    max_jobs: int | None = None
+    """How many jobs run at once, over all runs. None is 1 with a GPU or TPU, else one for each core and at least 4."""
+    flops_per_second: float | None = None
+    """What one device sustains, for estimates of device-hours. None is a rough figure for the accelerator."""
 
     def __post_init__(self) -> None:
         if self.accelerator not in (None, *_JAX_PLATFORMS):
             raise UserError(f"accelerator is 'cpu', 'gpu', 'tpu' or None, not {self.accelerator!r}.")
+        if self.max_jobs is not None:
+            require_count("Profile: max_jobs", self.max_jobs)
+        if self.flops_per_second is not None:
+            require_number(
+                "Profile: flops_per_second", self.flops_per_second, "a number above 0", lambda rate: rate > 0
+            )
+
+    @property
+    def slots(self) -> int:
+        return int(self.max_jobs or (1 if self.accelerator in ("gpu", "tpu") else max(4, os.cpu_count() or 1)))
+
+    @property
+    def speed(self) -> float:
+        return self.flops_per_second or _SPEEDS[self.accelerator or "cpu"]
 
     def environment(self) -> dict[str, str]:
         """The variables to set in a job."""
@@ -70,6 +99,8 @@ class Profile:
 
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+# A few CPU cores; about 35% of an H100's dense bfloat16 peak; the same share of a TPU v5p's.
+_SPEEDS = {"cpu": 3e10, "gpu": 3.5e14, "tpu": 1.6e14}
 _BUILT_IN = {"default": Profile(), "cpu": Profile(accelerator="cpu")}
 
 

@@ -12,8 +12,8 @@ import traceback
 from types import FrameType
 
 from marin_dagster.core import UserError
-from marin_dagster.core.builder import attempt
-from marin_dagster.launch.transport import unpack
+from marin_dagster.core.builder import Hooks, attempt
+from marin_dagster.launch.transport import unpacked
 
 _MOST_PER_READ = 4 << 20
 
@@ -52,9 +52,11 @@ def _end_group() -> None:
 
 def main() -> int:
     signal.signal(signal.SIGTERM, _cancel)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        spec = unpack(sys.stdin.buffer.read())
-        attempt(spec.step, spec.key, spec.store, claim=spec.claim(), read_output=_Output().read, on_lost=_end_group)
+        with unpacked(sys.stdin.buffer.read()) as spec:
+            hooks = Hooks(read_output=_Output().read, on_lost=_end_group)
+            attempt(spec.step, spec.identity, spec.store, spec.claim(), hooks)
     except UserError as error:
         print(error, file=sys.stderr)
     except BaseException:

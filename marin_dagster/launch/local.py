@@ -30,6 +30,9 @@ class LocalLauncher(Launcher):
     def launch(self, spec: JobSpec, profile: Profile) -> Job:
         return _Started(spec, profile)
 
+    def place(self) -> str:
+        return Process.current().machine
+
     def attach(self, claim: Mapping[str, Any]) -> Job | None:
         builder = Process(**claim["builder"])
         # A builder that is its own launcher is someone's interpreter, not a job.
@@ -39,7 +42,15 @@ class LocalLauncher(Launcher):
 class _Started(Job):
     def __init__(self, spec: JobSpec, profile: Profile) -> None:
         off_tpu = {"TPU_SKIP_MDS_QUERY": "1"} if profile.accelerator != "tpu" else {}
-        environment = {**QUIET, **off_tpu, **os.environ, "PYTHONUNBUFFERED": "1", **profile.environment()}
+        # A fixed hash seed has sets iterate in the same order in every job.
+        environment = {
+            **QUIET,
+            **off_tpu,
+            "PYTHONHASHSEED": "0",
+            **os.environ,
+            "PYTHONUNBUFFERED": "1",
+            **profile.environment(),
+        }
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed when the job has ended
         self._ending: str | None = None
         with tempfile.TemporaryFile() as stdin:

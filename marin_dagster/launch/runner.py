@@ -2,61 +2,90 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 from marin_dagster.core import Artifact, Decision, Step, Store, UserError
+from marin_dagster.core.builder import keys_used
 from marin_dagster.core.events import Event
+from marin_dagster.core.fields import links_of
+from marin_dagster.core.gates import store_verdicts
+from marin_dagster.core.holds import Hold, Holds, reserve_child
+from marin_dagster.core.notices import Reading
 from marin_dagster.core.planner import Planner
+from marin_dagster.core.references import ChildReference
+from marin_dagster.launch.budget import Budget, Cost, OverBudget, costs_of
 from marin_dagster.launch.interface import Profile, find_profile
+from marin_dagster.launch.outcome import Outcome, Watcher
 from marin_dagster.launch.supervisor import Interrupt, StepFailed, Supervisor
 
 
-@dataclass(frozen=True)
-class Outcome:
-    step: Step
-    status: Literal["built", "reused", "failed", "skipped"]
-    reason: str
-    artifact: Artifact | None = None
-    traceback: str | None = None
-
-
-class Watcher:
-    """Hears what a run does. Its methods are called on the thread that called `run`."""
-
-    def started(self, name: str, reason: str) -> None: ...
-
-    def event(self, name: str, event: Event) -> None: ...
-
-    def finished(self, outcome: Outcome) -> None: ...
-
-    def wants_jobs_stopped(self) -> bool:
-        """Asked when the run is interrupted. False leaves the jobs running, for a later run to attach to."""
-        return True
-
-
 def default_jobs() -> int:
-    return max(2, min(8, os.cpu_count() or 2))
+    return max(4, min(16, os.cpu_count() or 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """How a run may go about its work."""
+
+    profiles: Mapping[str, Profile] = field(default_factory=dict)
+    jobs: int = field(default_factory=default_jobs)
+    budget: Budget = field(default_factory=Budget)
+    over_budget: str = "Raise the budget, or select less."
+    """What to tell whoever the budget refuses."""
+    holds: Mapping[str, Iterable[Hold]] = field(default_factory=dict)
+    """By step: who waits for its children. These are placed before its job starts."""
+    reserved: Mapping[str, Iterable[str]] = field(default_factory=dict)
+    """By step: the labels of children that other steps take as inputs."""
+
+
+def reserved_children(steps: Iterable[Step]) -> dict[str, set[str]]:
+    reserved: dict[str, set[str]] = {}
+    for link in (link for step in steps for link in links_of(step) if isinstance(link, ChildReference)):
+        reserved.setdefault(link.step.name, set()).add(link.label)
+    return reserved
+
+
+def _keys(decision: Decision) -> list[str]:
+    if decision.key is None:
+        return []
+    return keys_used(decision.resolved, decision.key) if decision.resolved else [decision.key]
+
+
+def approved_plan(
+    planner: Planner, steps: list[Step], policy: Policy, reading: Reading, needed: list[str] | None = None
+) -> list[Decision]:
+    """A plan that no pin, profile or budget refuses, and whose artifacts are safe from collection."""
+    while True:
+        decisions = planner.plan(steps, needed=needed)
+        for decision in decisions:
+            if decision.pinned:
+                raise UserError(f"{decision.name}: {decision.reason}.")
+            find_profile(policy.profiles, decision.step)
+        policy.budget.require(costs_of(decisions, planner.store, policy.profiles), policy.over_budget)
+        if not reading.protect(key for decision in decisions for key in _keys(decision)):
+            return decisions
+
+
+def record(outcome: Outcome) -> None:
+    """Points the step's name at its artifact, and stores what its gates said."""
+    if artifact := outcome.artifact:
+        artifact.store.names.move(outcome.step.name, artifact.key)
+        store_verdicts(artifact, outcome.verdicts)
 
 
 class Runner:
     def __init__(
-        self,
-        planner: Planner,
-        *,
-        profiles: Mapping[str, Profile] | None = None,
-        watcher: Watcher | None = None,
-        inline: bool = False,
-        jobs: int | None = None,
+        self, planner: Planner, policy: Policy, watcher: Watcher | None = None, *, inline: bool = False
     ) -> None:
         """`inline` builds in this process, one step at a time, and lets a step's exception through to a debugger."""
         self._planner, self._store = planner, planner.store
-        self._profiles, self._watcher = profiles or {}, watcher or Watcher()
-        self._inline, self._jobs = inline, jobs or default_jobs()
+        self._policy, self._watcher, self._inline = policy, watcher or Watcher(), inline
+        self._reading = Reading(planner.store)
         self._interrupt = Interrupt()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._threads: dict[str, threading.Thread] = {}
@@ -64,47 +93,81 @@ class Runner:
         self._waiting: dict[str, set[str]] = {}
         self._children: dict[str, list[Step]] = {}
         self._ready: list[Step] = []
+        self._reserved: dict[str, set[str]] = {}
+        self._pending: set[str] = set()
+        self._spent: dict[str, Cost] = {}
 
-    def run(self, decisions: list[Decision]) -> list[Outcome]:
-        """An outcome for each decision. A failure stops only the steps below it."""
-        todo = {decision.name: decision.step for decision in decisions if decision.action != "reuse"}
-        for step in todo.values():
-            find_profile(self._profiles, step)
-            self._waiting[step.name] = {parent.name for parent in step.parents} & todo.keys()
-            for parent in self._waiting[step.name]:
-                self._children.setdefault(parent, []).append(step)
-        self._ready = [step for step in todo.values() if not self._waiting[step.name]]
-        for decision in decisions:
-            if decision.action == "reuse":
-                self._finish(Outcome(decision.step, "reused", decision.reason, decision.artifact))
+    def run(self, steps: Iterable[Step], *, needed: list[str] | None = None) -> list[Outcome]:
+        """An outcome for each step and ancestor, parents first. A failure stops only the steps below it."""
+        targets = list(steps)
+        with self._reading:
+            while True:
+                decisions = approved_plan(self._planner, targets, self._policy, self._reading, needed)
+                self._schedule(decisions)
+                self._work()
+                if not self._pending:
+                    return [self._outcomes[decision.name] for decision in decisions]
+
+    def _work(self) -> None:
         try:
             while self._ready or self._threads:
-                if self._ready and len(self._threads) < self._jobs:
-                    self._start(self._ready.pop(0))
-                else:
-                    self._calls.get()()
+                self._advance()
         except BaseException:
             self._interrupt.stop_jobs = self._watcher.wants_jobs_stopped()
             self._interrupt.raised.set()
             for thread in self._threads.values():
                 thread.join()
             raise
-        return [self._outcomes[decision.name] for decision in decisions]
+
+    def _schedule(self, decisions: list[Decision]) -> None:
+        self._reserved = reserved_children(decision.step for decision in decisions)
+        todo = {decision.name: decision.step for decision in decisions if decision.action in ("build", "depends")}
+        failed = {name for name, outcome in self._outcomes.items() if outcome.artifact is None}
+        todo = {name: step for name, step in todo.items() if name not in failed}
+        self._pending, self._children = set(todo), {}
+        for step in todo.values():
+            self._waiting[step.name] = {parent.name for parent in step.parents} & todo.keys()
+            for parent in self._waiting[step.name]:
+                self._children.setdefault(parent, []).append(step)
+        self._ready = [step for step in todo.values() if not self._waiting[step.name]]
+        for decision in decisions:
+            if decision.name not in todo and decision.name not in failed:
+                self._finish(Outcome.of(decision))
+
+    def _advance(self) -> None:
+        if self._ready and len(self._threads) < self._policy.jobs:
+            self._start(self._ready.pop(0))
+            return
+        self._watcher.check()
+        call = None
+        with contextlib.suppress(queue.Empty):
+            call = self._calls.get(timeout=0.5)
+        if call:
+            call()
 
     def _start(self, step: Step) -> None:
-        if blocked := [one.name for one in step.parents if self._outcomes[one.name].status in ("failed", "skipped")]:
-            self._finish(Outcome(step, "skipped", f"{blocked[0]} was not built"))
+        if missing := [one.name for one in step.parents if self._outcomes[one.name].artifact is None]:
+            self._finish(Outcome(step, "skipped", f"{missing[0]} was not built"))
             return
         try:
-            decision = self._planner.decide_again(step)
+            while self._reading.protect(_keys(decision := self._planner.decide_again(step))):
+                pass
+            # A step whose size came from an upstream result was not priced by the plan.
+            spent = self._spent | costs_of([decision], self._store, self._policy.profiles)
+            self._policy.budget.require(spent, self._policy.over_budget)
+            self._spent = spent
         except UserError as error:
             if self._inline:
                 raise
-            self._finish(Outcome(step, "failed", str(error)))
+            self._finish(
+                Outcome(step, "failed", str(error), cause="budget" if type(error) is OverBudget else "invalid")
+            )
             return
-        if decision.action == "reuse":
-            self._finish(Outcome(step, "reused", decision.reason, decision.artifact))
+        if decision.action != "build":
+            self._finish(Outcome.of(decision))
             return
+        if self._planner.lacks_files(step):
+            return  # It stays without an outcome, for the next plan.
         self._watcher.started(step.name, decision.reason)
         if self._inline:
             self._finish(self._build(decision, lambda event: self._watcher.event(step.name, event)))
@@ -118,35 +181,51 @@ class Runner:
 
         try:
             outcome = self._build(decision, emit)
+        except StepFailed as error:
+            outcome = Outcome(decision.step, "failed", str(error), traceback=error.traceback, cause=error.cause)
+        except UserError as error:
+            outcome = Outcome(decision.step, "failed", str(error), cause="invalid")
         except Exception as error:
-            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            outcome = Outcome(decision.step, "failed", message, traceback=getattr(error, "traceback", None))
+            outcome = Outcome(decision.step, "failed", f"{type(error).__name__}: {error}", cause="launcher")
         self._calls.put(lambda: self._finish(outcome))
 
     def _build(self, decision: Decision, emit: Callable[[Event], None]) -> Outcome:
-        assert decision.resolved and decision.key
+        assert decision.key
         # Looked up again, since another run may have replaced the damaged generation by now.
         if (present := self._store.get(decision.key)) and (problems := present.damage()):
             present.retire(f"damaged: {problems[0]}")
-        profile = find_profile(self._profiles, decision.step)
-        supervisor = Supervisor(decision.resolved, decision.key, self._store, profile, emit, self._interrupt)
+        for hold in self._policy.holds.get(decision.name, ()):
+            Holds(self._store, hold.holder).place(decision.key, hold.version)
+        for label in {*self._policy.reserved.get(decision.name, ()), *self._reserved.get(decision.name, ())}:
+            reserve_child(self._store, decision.key, label)
+        profile = find_profile(self._policy.profiles, decision.step)
+        supervisor = Supervisor(decision, self._store, profile, emit, self._interrupt)
         artifact, built = supervisor.run(inline=self._inline)
-        if built:
-            return Outcome(decision.step, "built", decision.reason, artifact)
-        return Outcome(decision.step, "reused", "another run built it meanwhile", artifact)
+        if not built:
+            return Outcome(decision.step, "reused", "another run built it meanwhile", artifact)
+        warning = self._store.log(artifact.key).second_digest() if artifact.generation > 1 else None
+        return Outcome(decision.step, "built", decision.reason, artifact, warning=warning)
 
     def _finish(self, outcome: Outcome) -> None:
         name = outcome.step.name
         self._threads.pop(name, None)
-        self._outcomes[name] = outcome
-        if outcome.artifact:
-            self._planner.settle(self._planner.decisions[name], outcome.artifact)
-            self._store.names.move(name, outcome.artifact.key)
-        self._watcher.finished(outcome)
+        outcome = self._settled(outcome)
+        self._pending.discard(name)
+        if name not in self._outcomes or outcome.status != "reused":
+            self._outcomes[name] = outcome
+            record(outcome)
+            self._watcher.finished(outcome)
         for child in self._children.get(name, ()):
             self._waiting[child.name].discard(name)
             if not self._waiting[child.name]:
                 self._ready.append(child)
+
+    def _settled(self, outcome: Outcome) -> Outcome:
+        decision = self._planner.decisions[outcome.step.name]
+        if outcome.artifact is None or decision.action == "reuse":
+            return outcome
+        self._planner.settle(decision, outcome.artifact)
+        return replace(outcome, verdicts=self._planner.decisions[outcome.step.name].verdicts)
 
 
 def run(
@@ -154,12 +233,13 @@ def run(
     store: Store | None = None,
     *,
     profiles: Mapping[str, Profile] | None = None,
+    budget: Budget | None = None,
     inline: bool = False,
     watcher: Watcher | None = None,
 ) -> list[Outcome]:
     """Builds whatever `steps` and their ancestors lack, without Dagster. Failures are among the outcomes."""
-    planner = Planner(store or Store())
-    return Runner(planner, profiles=profiles, watcher=watcher, inline=inline).run(planner.plan(steps))
+    policy = Policy(profiles=profiles or {}, budget=budget or Budget())
+    return Runner(Planner(store or Store()), policy, watcher, inline=inline).run(steps)
 
 
 def build(
@@ -167,13 +247,17 @@ def build(
     store: Store | None = None,
     *,
     profiles: Mapping[str, Profile] | None = None,
+    budget: Budget | None = None,
     inline: bool = False,
     watcher: Watcher | None = None,
 ) -> Artifact:
-    """One step's artifact, built with its missing ancestors if need be. Raises `StepFailed` if a job fails."""
-    outcomes = run([step], store, profiles=profiles, inline=inline, watcher=watcher)
-    for outcome in outcomes:
-        if outcome.status == "failed":
-            raise StepFailed(f"{outcome.step.name} failed: {outcome.reason}", outcome.traceback)
-    assert outcomes[-1].artifact
+    """One step's artifact, built with its missing ancestors if need be.
+
+    Raises `StepFailed` if a job or a blocking gate fails.
+    """
+    outcomes = run([step], store, profiles=profiles, budget=budget, inline=inline, watcher=watcher)
+    for outcome in (outcome for outcome in outcomes if outcome.error):
+        raise StepFailed(f"{outcome.step.name} failed: {outcome.error}", outcome.cause or "invalid", outcome.traceback)
+    if outcomes[-1].artifact is None:
+        raise StepFailed(f"{step.name} was not built: {outcomes[-1].reason}.", "invalid")
     return outcomes[-1].artifact

@@ -6,14 +6,16 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
-from marin_dagster.core import Artifact, Step, Store, UserError
-from marin_dagster.core.builder import attempt
+from marin_dagster.core import Artifact, Decision, Store, UserError
+from marin_dagster.core.builder import Hooks, attempt
 from marin_dagster.core.events import Event, EventReader
 from marin_dagster.core.journal import Entry
 from marin_dagster.core.process import Process
 from marin_dagster.launch.interface import Job, JobSpec, Profile
 from marin_dagster.launch.local import LocalLauncher
+from marin_dagster.launch.slots import Slots
 
 # How long the store may be unreachable before a launcher gives up following. The job carries on regardless.
 _OUTAGE_SECONDS = 600.0
@@ -22,9 +24,9 @@ _OUTAGE_SECONDS = 600.0
 class StepFailed(UserError):
     """A step's job ended without committing."""
 
-    def __init__(self, message: str, traceback: str | None = None) -> None:
+    def __init__(self, message: str, cause: str, traceback: str | None = None) -> None:
         super().__init__(message)
-        self.traceback = traceback
+        self.cause, self.traceback = cause, traceback
 
 
 @dataclass
@@ -39,11 +41,15 @@ class Supervisor:
     """Besides a job's own events, `emit` gets {"type": "attempt", "key", "attempt", "attached"} for each claim."""
 
     def __init__(
-        self, step: Step, key: str, store: Store, profile: Profile, emit: Callable[[Event], None], interrupt: Interrupt
+        self, decision: Decision, store: Store, profile: Profile, emit: Callable[[Event], None], interrupt: Interrupt
     ) -> None:
+        assert decision.resolved and decision.identity and decision.key
+        step, key, self._identity = decision.resolved, decision.key, decision.identity
         self._step, self._key, self._store, self._profile = step, key, store, profile
         self._emit, self._interrupt = emit, interrupt
         self._launcher = profile.launcher or LocalLauncher()
+        self._slots = Slots(store, f"{self._launcher.place()}/{quote(step.compute, safe='')}", profile.slots)
+        self._queued = False
         self._log = store.log(key)
         self._job: Job | None = None
         self._spec: JobSpec | None = None
@@ -69,11 +75,14 @@ class Supervisor:
             if self._interrupt.raised.wait(min(slowest, 0.02 + (time.monotonic() - started) / 40)):
                 if self._interrupt.stop_jobs:
                     self._stop()
-                raise StepFailed("It was cancelled." if self._interrupt.stop_jobs else "Its job was left running.")
+                message = "It was cancelled." if self._interrupt.stop_jobs else "Its job was left running."
+                raise StepFailed(message, "cancelled")
 
     def _poll(self, inline: bool) -> tuple[Artifact, bool] | None:
         # Read before the log, so that an ended job's last record is certain to be seen.
         ending = self._job.ended() if self._job else None
+        if ending:
+            self._slots.release()
         last = self._log.last()
         event = last.record["event"] if last else None
         if self._spec and self._claim is None and last:
@@ -96,11 +105,21 @@ class Supervisor:
         return None
 
     def _start(self, inline: bool) -> tuple[Artifact, bool] | None:
-        spec = JobSpec(self._step, self._key, self._store)
+        spec = JobSpec(self._step, self._identity, self._store)
         if inline:
-            artifact = attempt(self._step, self._key, self._store, claim=spec.claim(), on_progress=self._emit)
+            artifact = attempt(self._step, self._identity, self._store, spec.claim(), Hooks(on_progress=self._emit))
             return (artifact, True) if artifact else None
-        self._spec, self._job = spec, self._launcher.launch(spec, self._profile)
+        if not self._slots.take(spec):
+            if not self._queued:
+                text = f"Waiting: the profile {self._step.compute} runs {self._profile.slots} at a time."
+                self._emit({"type": "log", "time": time.time(), "text": text})
+            self._queued = True
+            return None
+        try:
+            self._spec, self._job = spec, self._launcher.launch(spec, self._profile)
+        except BaseException:
+            self._slots.release()
+            raise
         return None
 
     def _find_own_claim(self, last: Entry) -> None:
@@ -132,6 +151,7 @@ class Supervisor:
         self._wait_for_exit()
         if self._job:
             self._job.stop()
+            self._slots.release()
         self._job = self._spec = self._claim = None
         taken_over = last.number > end.number
         # Another run's cancellation or crash is no verdict on the step, so this run takes its turn.
@@ -141,8 +161,10 @@ class Supervisor:
 
     def _retry_or_raise(self, cause: str, error: str, traceback: str | None = None) -> None:
         self._failures += 1
-        if cause in ("invalid", "cancelled") or self._failures > self._step.retries:
-            raise StepFailed(error, traceback if cause == "error" else None)
+        # A cancellation that was not this run's own may be a preemption, so it counts as a death.
+        cause = "died" if cause == "cancelled" else cause
+        if cause == "invalid" or self._failures > self._step.retries:
+            raise StepFailed(error, cause, traceback if cause == "error" else None)
         self._emit({"type": "log", "time": time.time(), "text": f"Retry {self._failures} after: {error}"})
         self._interrupt.raised.wait(min(60.0, 0.5 * 2 ** (self._failures - 1)))
 
@@ -161,10 +183,13 @@ class Supervisor:
         deadline = time.monotonic() + 10
         while self._job and not self._job.ended() and time.monotonic() < deadline:
             time.sleep(0.01)
+        if self._job and self._job.ended():
+            self._slots.release()
 
     def _stop(self) -> None:
         if self._job:
             self._job.stop()
+            self._slots.release()
         claim = self._log.last()
         if not claim or claim.record["event"] != "claimed" or not self._is_responsible(claim):
             return

@@ -1,13 +1,15 @@
 """Carries a job's spec from launcher to job. These bytes go by pipe or private file, and never through a store.
 
-Lab code travels by module path. Only what has none (closures, lambdas, a script's or notebook's own functions)
-travels by value, with its source, so that the job can check its key like any other.
+Lab code travels by module path, with the source that was hashed. Only what has no path (closures, lambdas, a script's
+or notebook's own functions) travels by value.
 """
 
+import contextlib
 import io
 import marshal
 import pickle
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -15,20 +17,14 @@ from typing import Any
 import cloudpickle
 
 from marin_dagster.core import UserError
-from marin_dagster.core.syntax import known_source, remember_source
+from marin_dagster.core.snapshot import as_planned
 from marin_dagster.launch.interface import JobSpec
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.sources: dict[str, str] = {}
-
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
-        if text := known_source(value.co_filename):
-            self.sources[value.co_filename] = text
         # cloudpickle would drop the file's name.
         return marshal.loads, (marshal.dumps(value),)
 
@@ -43,14 +39,14 @@ def pack(spec: JobSpec) -> bytes:
         ) from error
     search_path = [str(Path(entry).absolute()) for entry in sys.path]
     script = getattr(sys.modules["__main__"], "__file__", "main")
-    return pickle.dumps((search_path, script, pickler.sources, payload.getvalue()))
+    return pickle.dumps((search_path, script, spec.identity.texts, payload.getvalue()))
 
 
-def unpack(data: bytes) -> JobSpec:
-    """Sets this process up to import what the launcher could, and returns the spec."""
-    sys.path[:], script, sources, payload = pickle.loads(data)
-    # A script's versioned kinds are keyed by the script's name.
+@contextlib.contextmanager
+def unpacked(data: bytes) -> Iterator[JobSpec]:
+    """Sets this process up to import what the launcher could, and gives the spec."""
+    sys.path[:], script, texts, payload = pickle.loads(data)
+    # A script's versioned kinds are keyed by the script's name, and its paths by the script's folder.
     sys.modules["__main__"].__file__ = script
-    for filename, text in sources.items():
-        remember_source(filename, text)
-    return pickle.loads(payload)
+    with as_planned(texts):
+        yield pickle.loads(payload)

@@ -15,6 +15,15 @@ _SETTINGS = {
     "telemetry": {"enabled": False},
     "nux": {"enabled": False},
     "python_logs": {"python_log_level": "INFO"},
+    # Compute profiles cap the jobs. A run that waits for one must not keep an eval's run from starting.
+    "concurrency": {"runs": {"max_concurrent_runs": 32}},
+    "run_monitoring": {"enabled": True, "start_timeout_seconds": 120, "poll_interval_seconds": 20},
+    "run_coordinator": {
+        "module": "dagster.core.run_coordinator",
+        "class": "QueuedRunCoordinator",
+        "config": {"dequeue_interval_seconds": 1},
+    },
+    "retention": {"sensor": {"purge_after_days": {"skipped": 2}}},
     # Jobs keep their own logs in the store, and capturing an op's would cost two more processes each.
     "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"},
 }

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import dagster as dg
 
-from marin_dagster.core import Step, UserError
+from marin_dagster.core import UserError
 from marin_dagster.core.labcode import is_lab, locate
-from marin_dagster.orchestration.definitions import Lab, build_definitions
+from marin_dagster.orchestration.definitions import build_definitions
+from marin_dagster.orchestration.lab import Declaration, Lab
 
 DEFINITIONS = "MARIN_DEFINITIONS"
 """The variable that names the file, for the processes that Dagster starts."""
@@ -32,7 +33,7 @@ def load_definitions(file: Path) -> dg.Definitions:
         if isinstance((definitions.resources or {}).get("lab"), Lab):
             return definitions
     listed = [item for value in values if isinstance(value, list | tuple) for item in value]
-    if steps := [value for value in [*values, *listed] if isinstance(value, Step)]:
+    if steps := [value for value in [*values, *listed] if isinstance(value, Declaration)]:
         return build_definitions(steps)
     raise UserError(f"{file} declares no steps. End it with `defs = build_definitions([...])`.")
 

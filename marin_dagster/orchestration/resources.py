@@ -8,7 +8,7 @@ import dagster as dg
 
 from marin_dagster.core import Store, UserError
 from marin_dagster.core.validation import require_count
-from marin_dagster.launch import Profile
+from marin_dagster.launch import Budget, Profile
 from marin_dagster.launch.runner import default_jobs
 
 # Set by the command line from --store and --namespace, for the processes that Dagster starts.
@@ -39,9 +39,16 @@ class ComputeResource:
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     jobs: int = field(default_factory=default_jobs)
     """How many steps of one run go side by side."""
+    budget: Budget = field(default_factory=Budget)
+    """A run that would start more is refused, until it is told otherwise."""
+    automation_budget: Budget = field(default_factory=lambda: Budget(device_hours=1))
+    """The same for a run that a sensor or schedule starts, which cannot be told otherwise."""
 
     def __post_init__(self) -> None:
         for name, profile in self.profiles.items():
             if not isinstance(profile, Profile):
                 raise UserError(f"The compute profile {name!r} must be a Profile, not {profile!r}.")
+        for name in ("budget", "automation_budget"):
+            if not isinstance(getattr(self, name), Budget):
+                raise UserError(f"ComputeResource: {name} must be a Budget, such as Budget(device_hours=100).")
         require_count("ComputeResource: jobs", self.jobs)

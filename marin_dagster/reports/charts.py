@@ -1,5 +1,6 @@
 """Charts as SVG text, drawn with the standard library alone so that any job can afford one."""
 
+import base64
 import itertools
 import math
 import re
@@ -72,6 +73,10 @@ def line_chart(series: Mapping[str, Sequence[Point]], x_label: str, y_label: str
         # An opaque ground keeps the chart legible in Dagster's dark theme.
         f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>{"".join(parts)}</svg>'
     )
+
+
+def markdown_image(description: str, chart: str) -> str:
+    return f"![{description}](data:image/svg+xml;base64,{base64.b64encode(chart.encode()).decode()})"
 
 
 def downsample(points: Sequence[Point], limit: int = MAX_POINTS) -> list[Point]:

@@ -1,6 +1,5 @@
 """Builds a `Report` step: gathers what the page shows and renders its template."""
 
-import base64
 import math
 from collections.abc import Mapping
 from importlib import resources
@@ -10,7 +9,7 @@ import jinja2
 
 from marin_dagster.core import Artifact, Context, Output
 from marin_dagster.evals.summary import Metric, Summary, display_order, markdown_text, read_summary
-from marin_dagster.reports.charts import line_chart
+from marin_dagster.reports.charts import line_chart, markdown_image
 from marin_dagster.reports.steps import REPORT_FILE, Report
 from marin_dagster.training.metrics import read_metrics
 
@@ -121,5 +120,5 @@ def _preview(tables: list[dict[str, Any]], chart: str | None) -> str:
             lines.append(f"| {name} | {' | '.join(_figure(cell.value) if cell else '' for cell in row['cells'])} |")
         lines.append("")
     if chart:
-        lines.append(f"![Training loss](data:image/svg+xml;base64,{base64.b64encode(chart.encode()).decode()})")
+        lines.append(markdown_image("Training loss", chart))
     return "\n".join(lines)

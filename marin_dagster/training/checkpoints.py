@@ -1,6 +1,6 @@
 """The checkpoint format, shared by a run's final artifact and its children.
 
-    checkpoint.json   format, model config, compute dtype, tokenizer digest, position
+    checkpoint.json   format, model config, compute dtype, tokenizer digest, position, the other files' sizes
     model/<name>/     one zarr3 array for each array of the model
     optimizer/<name>/ the same for the optimiser's state
     tokenizer/
@@ -21,11 +21,11 @@ from marin_dagster.data.tokenizer import TextTokenizer
 from marin_dagster.models import ModelConfig
 from marin_dagster.models.base import LanguageModel
 from marin_dagster.training.arrays import digest_arrays, read_arrays, write_arrays
+from marin_dagster.training.folders import HEADER_FILE
 from marin_dagster.training.trainer import TrainState
 from marin_dagster.training.trees import named_arrays, with_arrays
 
 FORMAT = 1
-HEADER_FILE = "checkpoint.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,22 +60,25 @@ def write_checkpoint(
     arrays = named_arrays(state._asdict())
     write_arrays(folder, arrays)
     tokenizer.save(folder / "tokenizer")
-    (folder / HEADER_FILE).write_text(json.dumps(header, indent=2, sort_keys=True) + "\n")
+    # The sizes let whoever finds a copy of this folder tell whether all of it has arrived.
+    sizes = {name: info.size for name, info in folder.files().items()}
+    (folder / HEADER_FILE).write_text(json.dumps({**header, "files": sizes}, indent=2, sort_keys=True) + "\n")
     content = json.dumps({**header, "arrays": digest_arrays(arrays)}, sort_keys=True)
     return Output(
         content=hashlib.sha256(content.encode()).hexdigest(), result={"step": position.step, "tokens": position.tokens}
     )
 
 
-def load_checkpoint(artifact: Artifact) -> Checkpoint:
-    """Loads the model onto the default device. The optimiser's state is not read."""
-    header = _read_header(artifact)
+def load_checkpoint(source: Artifact | StorePath) -> Checkpoint:
+    """Loads the model onto the default device, from an artifact or a copy of one. No optimiser state is read."""
+    header = _read_header(source)
+    folder = source.path if isinstance(source, Artifact) else source
     config = ModelConfig.from_json(header["model"])
     skeleton = eqx.filter_eval_shape(config.init, key=jax.random.key(0))
     device = jax.device_put(0).sharding
     return Checkpoint(
-        model=with_arrays(skeleton, read_arrays(artifact.path / "model", named_arrays(skeleton), device)),
-        tokenizer=TextTokenizer.load(artifact.path / "tokenizer"),
+        model=with_arrays(skeleton, read_arrays(folder / "model", named_arrays(skeleton), device)),
+        tokenizer=TextTokenizer.load(folder / "tokenizer"),
         dtype=header["dtype"],
         step=header["position"]["step"],
         tokens=header["position"]["tokens"],
@@ -103,11 +106,12 @@ def last_whole_checkpoint(ctx: Context) -> Artifact | None:
     return None
 
 
-def _read_header(artifact: Artifact) -> dict[str, Any]:
-    if HEADER_FILE not in artifact.files:
+def _read_header(artifact: Artifact | StorePath) -> dict[str, Any]:
+    folder = artifact.path if isinstance(artifact, Artifact) else artifact
+    if isinstance(artifact, Artifact) and HEADER_FILE not in artifact.files:
         raise UserError(f"{artifact.name} is not a checkpoint. Name a Train step or one of its checkpoints.")
     try:
-        header = json.loads((artifact.path / HEADER_FILE).read_bytes())
+        header = json.loads((folder / HEADER_FILE).read_bytes())
     except (FileNotFoundError, ValueError) as error:
         raise UserError(
             f"{HEADER_FILE} of {artifact.name} is missing or damaged. Run `marin-dagster verify`."

@@ -157,6 +157,17 @@ class _Attempt:
         self.last_checkpoint = f"{self.train.name}/{label}"
         self.seconds["checkpoint"] += time.perf_counter() - began
         print(f"Saved {self.last_checkpoint}, loss {self.recent[-1]['loss']:.4f}.")
+        self._apply_retention()
+
+    def _apply_retention(self) -> None:
+        if self.train.keep_checkpoints is None:
+            return
+        oldest_first = sorted(self.ctx.children(), key=lambda child: child.result["step"])
+        try:
+            for name in self.ctx.drop_children(oldest_first[: -int(self.train.keep_checkpoints)]):
+                print(f"Removed {name}.")
+        except OSError as error:
+            print(f"WARNING: old checkpoints stay for now, as they could not be removed: {error}")
 
     def _finish(self) -> Output:
         began = time.perf_counter()

@@ -1,11 +1,10 @@
 """The Markdown that Dagster shows for a finished run."""
 
-import base64
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from marin_dagster.reports.charts import line_chart
+from marin_dagster.reports.charts import line_chart, markdown_image
 from marin_dagster.training.metrics import Row
 
 MAX_POINTS = 250  # The preview is kept in the artifact's record, so its size must not grow with the run.
@@ -15,7 +14,7 @@ def training_preview(rows: Sequence[Row], metrics: Mapping[str, Any]) -> str:
     stride = -(-len(rows) // MAX_POINTS)
     windows = [rows[start : start + stride] for start in range(0, len(rows), stride)]
     curve = [(window[-1]["tokens"], statistics.fmean(row["loss"] for row in window)) for window in windows]
-    chart = base64.b64encode(line_chart({"training loss": curve}, "tokens", "loss").encode()).decode()
+    chart = line_chart({"training loss": curve}, "tokens", "loss")
     figures = {
         "Final loss": f"{metrics['final_loss']:.4f}",
         "Steps": f"{rows[-1]['step']:,}",
@@ -28,4 +27,4 @@ def training_preview(rows: Sequence[Row], metrics: Mapping[str, Any]) -> str:
         figures["MFU"] = f"{metrics['mfu']:.1%}"
     table = [figures.keys(), ["---:"] * len(figures), figures.values()]
     lines = [f"| {' | '.join(cells)} |" for cells in table]
-    return "\n".join([*lines, "", f"![Training loss over tokens](data:image/svg+xml;base64,{chart})"])
+    return "\n".join([*lines, "", markdown_image("Training loss over tokens", chart)])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from marin_dagster.core import Context, Input, Output, Step, UserError, has_references, placement
-from marin_dagster.core.validation import require_count, require_number
+from marin_dagster.core.validation import require_count, require_counts, require_number
 from marin_dagster.models import ModelConfig
 from marin_dagster.training import heuristics
 from marin_dagster.training.heuristics import RunSize
@@ -41,6 +41,7 @@ class Train(Step):
     dtype: str = "float32"  # Of the computation. Weights and optimiser state are float32.
     checkpoint_every: float | None = placement(None)  # Tokens.
     checkpoint_minutes: float | None = placement(10)
+    keep_checkpoints: int | None = placement(None)  # The newest this many. None keeps all.
     log_every: int = placement(10)  # Steps between waits for the device. Every step gets its row of metrics.
 
     def __post_init__(self) -> None:
@@ -98,6 +99,9 @@ class Train(Step):
         """Of the whole run: three times the model's true forward count, with its output head."""
         return 3.0 * self.size.tokens * self.model.flops_per_token()
 
+    def estimate_flops(self) -> float | None:
+        return None if has_references([self.model, self.tokens, self.batch_size]) else self.flops
+
     def saves_at(self, step: int) -> bool:
         """Whether `step` is the first to reach a multiple of `checkpoint_every` tokens, short of the last step."""
         if self.checkpoint_every is None or not 0 < step < self.steps:
@@ -134,8 +138,7 @@ class Train(Step):
     def _check_numbers(self) -> None:
         require_number(self._setting("tokens"), self.tokens, "a number above 0", lambda tokens: tokens > 0)
         require_count(self._setting("log_every"), self.log_every)
-        if self.batch_size is not None:
-            require_count(self._setting("batch_size"), self.batch_size)
+        require_counts(self, "batch_size", "keep_checkpoints", optional=True)
         wanted = "a whole number from 0 to 2**32 - 1"
         require_number(self._setting("seed"), self.seed, wanted, lambda seed: 0 <= seed < 2**32 and seed == int(seed))
         for field in ("checkpoint_every", "checkpoint_minutes"):

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from marin_dagster.orchestration.instance import open_instance
-from marin_dagster.orchestration.reporting import asset_key
+from marin_dagster.orchestration.lab import asset_key
 from tests.kinds import is_running, pids, wait_for
 
 

@@ -1,13 +1,16 @@
 """A lab's step is keyed by the lab code that it reaches, and by nothing else."""
 
 import importlib
+import re
 import sys
 import textwrap
 
 import pytest
 
+import marin_dagster as md
 from marin_dagster import UserError, plan
 from marin_dagster.core.identity import Identifier
+from marin_dagster.launch import Watcher
 
 LAB = {
     "lab_main.py": '''
@@ -171,8 +174,8 @@ def test_a_class_is_keyed_by_its_code_unless_a_version_is_stated(load):
 
 def test_keys_are_the_same_on_every_python_version(load):
     lab = load()
-    assert key(lab.measure("m")) == "090fa483cb99b4859c4a6bec5c333335ec5339b678ea0a36fde4acae8c1fcee7"
-    assert key(lab.Measure("m")) == "102810117436d6eb88e88451d7a6761b0231653db028c9d682139fff2de56bf3"
+    assert key(lab.measure("m")) == "4916d7facab209b0733ced92eeeac55f42fbe9d1ab416a3aa9e6bf78df70fbfc"
+    assert key(lab.Measure("m")) == "bb715e133a2acd9897bd075af47d0c9811cdf24c1889dcdc1a131389ce40d0cf"
 
 
 def test_planning_does_not_import_what_a_step_imports_when_it_runs(load):
@@ -182,7 +185,7 @@ def test_planning_does_not_import_what_a_step_imports_when_it_runs(load):
 
 def test_a_global_that_cannot_be_hashed_is_named(load):
     with pytest.raises(UserError, match=r"measure uses `LIMIT`.*state a version"):
-        key(load("LIMIT = 10", "LIMIT = iter([])").measure("m"))
+        key(load("LIMIT = 10", "LIMIT = (n for n in [])").measure("m"))
 
 
 def test_code_edited_after_it_was_loaded_never_lends_its_key_to_the_old_code(load, tmp_path):
@@ -193,16 +196,58 @@ def test_code_edited_after_it_was_loaded_never_lends_its_key_to_the_old_code(loa
         key(lab.measure("m"))
 
 
-def test_a_job_refuses_code_that_was_edited_after_the_plan(load, store, tmp_path):
-    from marin_dagster import build
+def test_a_job_runs_the_code_that_was_planned_whatever_is_edited_meanwhile(load, build, store, tmp_path):
+    expected = build(load().measure("inline", salt="inline")).result
 
-    step = load().measure("m")
-    key(step)
-    file = tmp_path / "lab_helpers.py"
-    file.write_text(file.read_text().replace("x + 1", "x + 2"))
-    with pytest.raises(UserError, match="not what was planned"):
-        build(step, store)
+    class Meddler(Watcher):
+        def started(self, name, reason):
+            for file in (tmp_path / "lab_helpers.py", tmp_path / "lab_lazy.py"):
+                file.write_text(file.read_text().replace("x + 1", "x + 2").replace("= 50", "= 60"))
+
+    assert md.build(load().measure("m"), store, watcher=Meddler()).result == expected
+
+
+def test_a_job_refuses_a_value_that_differs_from_the_plans_and_names_it(load, store):
+    with pytest.raises(UserError, match=r"not what was planned \(code changed: FACTOR\)"):
+        md.build(load("FACTOR = 20", "import os; FACTOR = os.getpid()").measure("m"), store)
     assert store.lookup("m") is None
+
+
+JAX = "import jax, equinox as eqx\n"
+EDITS = {
+    "custom vjp": JAX + "@jax.custom_vjp\ndef g(x): return x\ng.defvjp(lambda x: (x, None), lambda r, d: (d * @,))",
+    "grad options": JAX + "def loss(x, y, z): return x * y\ng = jax.grad(loss, argnums=@)",
+    "jit": JAX + "@jax.jit\ndef g(x): return x * @",
+    "filter_jit": JAX + "@eqx.filter_jit\ndef g(x): return x * @",
+    "equinox module": JAX + "class g(eqx.Module):\n  w: float\n  def __call__(self): return @",
+    "random key": JAX + "g = jax.random.key(@)",
+    "pydantic default": "import pydantic\nclass g(pydantic.BaseModel):\n  t: int = @",
+    "attrs default": "import attrs\n@attrs.define\nclass g:\n  t: int = @",
+    "defaultdict": "import collections\ng = collections.defaultdict(lambda: @)",
+    "dict subclass": "class V(dict):\n  def __missing__(self, key): return @\ng = V()",
+    "dispatch": "import functools\nclass g:\n  @functools.singledispatchmethod\n  def m(self, x): return @",
+    "literal": "import typing\ng = typing.Literal[0, @]",
+    "version that is no step's": "class g:\n  version = '1.0'\n  def m(self): return @",
+    "enum": "import enum\nclass g(enum.IntEnum):\n  A = @",
+    "dtype": "import numpy\ng = numpy.dtype('u@')",
+    "beside loggers": "from random import shuffle\nfrom sys import stderr\nfrom loguru import logger\n"
+    "g = [shuffle, stderr, logger, @]",
+    "path in the lab": "from pathlib import Path\ng = Path(__file__).parent / '@'",
+}
+
+
+@pytest.mark.parametrize("case", EDITS)
+def test_what_libraries_wrap_or_generate_still_counts_and_the_labs_folder_does_not(case, tmp_path, monkeypatch):
+    def key_with(number, folder, preamble=""):
+        (tmp_path / folder).mkdir()
+        source = re.sub("@(?![a-z])", str(number), EDITS[case])
+        text = f"{preamble}from marin_dagster import step\n{source}\n@step\ndef use(ctx): return g\n"
+        (tmp_path / folder / "lab_case.py").write_text(text)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        monkeypatch.delitem(sys.modules, "lab_case", raising=False)
+        return key(importlib.import_module("lab_case").use("x"))
+
+    assert key_with(1, "a") == key_with(1, "moved", "# A comment.\n\n") != key_with(2, "edited")
 
 
 def test_constants_reach_the_store_only_as_hashes(load, build, store):

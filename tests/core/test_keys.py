@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import enum
 from pathlib import Path
@@ -45,7 +46,7 @@ def test_placement_is_not_in_the_key():
 
 def test_stating_a_default_is_the_same_as_leaving_it_out():
     assert key(write("a")) == key(write("a", text="hello")) != key(write("a", text="other"))
-    assert len({key(write("a", salt=salt)) for salt in (0, 0.0, False, None)}) == 4
+    assert len({key(write("a", nonce=nonce)) for nonce in (0, 0.0, False, None)}) == 4
 
 
 def test_the_order_of_a_dict_reaches_neither_the_key_nor_the_build(build):
@@ -117,3 +118,24 @@ def test_bad_step_functions_are_explained():
         md.step(lambda ctx, name: None)
     with pytest.raises(UserError, match="named parameter"):
         md.step(lambda ctx, **options: None)
+
+
+@dataclasses.dataclass
+class Doubled:
+    rate: float
+    source: object
+    derived: int = dataclasses.field(init=False, default=0)
+
+    def __post_init__(self):
+        self.rate *= 2
+
+
+def test_config_reaches_the_build_as_it_was_declared(build):
+    @md.step
+    def look(ctx, settings, ordered):
+        return {"seen": [settings.rate, settings.derived, settings.source.result, [*ordered], type(ordered).__name__]}
+
+    settings = Doubled(1.0, write("a"))
+    settings.derived = 7
+    step = look("x", settings=settings, ordered=collections.OrderedDict(z=write("a"), b=1))
+    assert build(step).result == {"seen": [2.0, 7, {"length": 5}, ["z", "b"], "OrderedDict"]}

@@ -10,8 +10,8 @@ from marin_dagster.core import hashing
 from tests.kinds import actions, echo, gated, join, read, write
 
 
-def chain(text="a", salt=0, suffix="", first="first"):
-    top = write(first, text=text, salt=salt)
+def chain(text="a", nonce=0, suffix="", first="first"):
+    top = write(first, text=text, nonce=nonce)
     return join("last", parts=[join("middle", parts=[top], suffix=suffix)])
 
 
@@ -58,7 +58,7 @@ def test_the_plan_names_the_field_and_then_the_input(store):
 
 def test_an_equal_digest_stops_the_rebuild(store):
     built(chain(), store)
-    assert built(chain(salt=1), store) == ["first"]
+    assert built(chain(nonce=1), store) == ["first"]
 
 
 def test_going_back_to_an_old_config_reuses_it_and_the_name_keeps_its_history(store):
@@ -110,6 +110,23 @@ def test_keys_below_a_lost_step_that_is_not_deterministic_wait_for_it(store, tmp
     built(below, store)
     shutil.rmtree(store.find("top").path)
     assert actions(plan([top, below], store)) == {"top": "build", "below": "depends"}
+
+
+@pytest.mark.parametrize(("text", "expected"), [("a", ["setting"]), ("b", ["setting", "model", "scores"])])
+def test_lost_files_are_rebuilt_only_once_a_step_turns_out_to_need_them(store, text, expected):
+    def graph(**setting):
+        return join("scores", parts=[write("model"), write("setting", **setting)])
+
+    built(graph(text="a"), store)
+    shutil.rmtree(store.find("model").path)
+    assert sorted(built(graph(text=text, nonce=1), store)) == sorted(expected)
+
+
+def test_a_function_that_fails_on_a_result_fails_its_own_step_only(store):
+    bad = echo("bad", value=write("top").result("length").map(lambda n: n["x"]))
+    outcomes = {outcome.step.name: outcome for outcome in run([bad, write("good", text="g")], store)}
+    assert "test_plan.py, line" in outcomes["bad"].error
+    assert outcomes["good"].status == "built"
 
 
 def test_config_can_refer_to_a_result(store):

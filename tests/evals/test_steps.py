@@ -12,9 +12,9 @@ MISTAKES = {
     "domains must be a dict": lambda lab: Evaluate("e", model=lab.model, domains=[lab.held_out]),
     "needs a text label and a step": lambda lab: Evaluate("e", model=lab.model, domains={"a": "a.jsonl"}),
     "'macro' is the mean": lambda lab: Evaluate("e", model=lab.model, domains={"macro": lab.held_out}),
-    "limit must be a whole number": lambda lab: Evaluate("e", model=lab.model, tasks="piqa", limit=0.5),
+    "limit is 0.5. Set it to a whole number": lambda lab: Evaluate("e", model=lab.model, tasks="piqa", limit=0.5),
     "no weight below 0": lambda lab: Unigram("u", data={lab.tokens: 0}, domains={"a": lab.held_out}),
-    "items must be": lambda lab: HeldOutTask("t", domains={"a": lab.held_out}, items=3),
+    "items is 3": lambda lab: HeldOutTask("t", domains={"a": lab.held_out}, items=3),
     "cannot name a task": lambda lab: HeldOutTask("t", domains={"a": lab.held_out}, task="a/b"),
     "data must be a dict": lambda lab: HarnessTask("piqa", data="test.jsonl"),
 }

@@ -5,26 +5,29 @@ import dagster as dg
 import pytest
 from dagster._core.definitions.data_version import CachingStaleStatusResolver
 
-from marin_dagster import ComputeResource, StoreResource, UserError, build_definitions
-from marin_dagster.orchestration.reporting import asset_key
-from tests.kinds import join, write
+from marin_dagster import Budget, ComputeResource, Files, Gate, Partitioned, StoreResource, UserError, build_definitions
+from marin_dagster.orchestration.lab import asset_key
+from tests.kinds import Costly, join, read, write
 from tests.shell import ROOT
 
 
-@pytest.fixture
-def instance(tmp_path):
-    with dg.DagsterInstance.ephemeral(str(tmp_path), settings={"telemetry": {"enabled": False}}) as instance:
-        yield instance
+def define(store, *steps, **compute):
+    resources = {"store": StoreResource(url=store.root.url), "compute": ComputeResource(**compute)}
+    return build_definitions(steps, resources=resources)
 
 
-def define(store, *steps):
-    return build_definitions(steps, resources={"store": StoreResource(url=store.root.url)})
+def execute(defs, instance, *names, **options):
+    job = defs.resolve_implicit_global_asset_job_def()
+    return job.execute_in_process(instance=instance, asset_selection=[*map(asset_key, names)] or None, **options)
 
 
-def materialize(defs, instance, *names):
-    result = defs.resolve_implicit_global_asset_job_def().execute_in_process(
-        instance=instance, asset_selection=[asset_key(name) for name in names] or None
-    )
+def failure(defs, instance, *names, **options):
+    result = execute(defs, instance, *names, raise_on_error=False, **options)
+    return result.get_step_failure_events()[0].step_failure_data.error.message
+
+
+def materialize(defs, instance, *names, **options):
+    result = execute(defs, instance, *names, **options)
     events = [event.materialization for event in result.get_asset_materialization_events()]
     return {event.asset_key.to_user_string(): event for event in events}
 
@@ -65,6 +68,68 @@ def test_names_that_dagster_would_confuse_or_refuse_keep_their_edges(store, inst
     defs = define(store, join("output", parts=[write(name, text=name) for name in names]))
     assert defs.resolve_asset_graph().get(asset_key("output")).parent_keys == set(map(asset_key, names))
     dg.Definitions.validate_loadable(defs)
+
+
+def test_changed_outside_data_shows_as_stale(store, instance, tmp_path):
+    (tmp_path / "raw.txt").write_text("one")
+    defs = define(store, read("text", source=Files(tmp_path / "raw.txt")))
+    materialize(defs, instance, "text")
+
+    def tick():
+        events = defs.resolve_sensor_def("upkeep")(dg.build_sensor_context(instance)).asset_events
+        for event in events:
+            instance.report_runless_asset_event(event)
+        return len(events)
+
+    (tmp_path / "raw.txt").touch()
+    assert (tick(), stale(defs, instance)) == (0, set())
+    (tmp_path / "raw.txt").write_text("two")
+    assert (tick(), stale(defs, instance)) == (1, {"text"})
+    materialize(defs, instance, "text")
+    assert stale(defs, instance) == set()
+    (tmp_path / "raw.txt").write_text("three")
+    execute(defs, instance, "sources/text")
+    assert stale(defs, instance) == {"text"}
+
+
+def test_gates_are_checks_and_a_blocking_one_holds_in_later_runs(store, instance):
+    gates = [Gate("length", at_least=9), Gate("is short", measure=lambda artifact: artifact.size < 9, blocking=False)]
+    defs = define(store, join("below", parts=[write("top", gates=gates)]))
+    for _ in range(2):
+        result = execute(defs, instance, raise_on_error=False)
+        assert {check.check_name: check.passed for check in result.get_asset_check_evaluations()} == {
+            "length": False,
+            "is_short": True,
+        }
+        assert not result.success
+    assert "gate failed: length is 5" in failure(defs, instance, "below")
+    assert store.lookup("below") is None
+
+
+def test_the_budget_covers_the_whole_run_and_automation_cannot_override_it(store, instance):
+    steps = [write("cheap"), Costly("a", flops=6e17), Costly("b", flops=6e17)]
+    defs = define(store, *steps, budget=Budget(flops=1e18))
+    assert "marin/over_budget" in failure(defs, instance)
+    automated = {"dagster/schedule_name": "nightly", "marin/over_budget": "true"}
+    assert "Automation does not start that" in failure(defs, instance, "a", tags=automated)
+    assert not store.exists()
+    assert set(materialize(defs, instance, tags={"marin/over_budget": "true"})) == {"cheap", "a", "b"}
+
+
+def test_members_are_partitions_with_digests_of_their_own(store, instance):
+    def swarm(second):
+        base = write("base")
+        members = {"m-1": join("s/1", parts=[base]), "m-2": join("s/2", parts=[base], suffix=second)}
+        return define(store, Partitioned("swarm", members=members))
+
+    def partitions(defs):
+        events = [event.materialization for event in execute(defs, instance).get_asset_materialization_events()]
+        return {event.partition: event.tags["dagster/data_version"] for event in events if event.partition}
+
+    assert {key.to_user_string() for key in swarm("!").resolve_all_asset_keys()} == {"base", "swarm", "swarm/members"}
+    assert partitions(swarm("!")) == {"m-1": store.find("s/1").digest, "m-2": store.find("s/2").digest}
+    assert stale(swarm("?"), instance) == {"swarm"}
+    assert partitions(swarm("?")) == {"m-2": store.find("s/2").digest}
 
 
 def test_wrong_resources_are_explained():

@@ -1,0 +1,165 @@
+"""Commands that look after a store: verify, gc, pin, unpin, forget, adopt and logs."""
+
+import argparse
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from marin_dagster import adoption
+from marin_dagster.cli import lab as lab_commands
+from marin_dagster.cli.command import Reply, add_command, days, positive, store_of
+from marin_dagster.cli.inspect import show_artifact
+from marin_dagster.cli.oneoff import build_one
+from marin_dagster.cli.text import describe_progress, printable, size, table
+from marin_dagster.core import UserError
+from marin_dagster.core.collect import collect
+from marin_dagster.core.events import EventReader
+from marin_dagster.core.holds import Holds
+from marin_dagster.core.names import check_name
+from marin_dagster.core.notices import Reading
+from marin_dagster.core.verify import verify as verify_store
+
+
+def register(commands: Any) -> None:
+    parser = add_command(commands, "verify", verify)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: everything")
+    parser.add_argument("--rebuild", action="store_true", help="build the lab's damaged steps again")
+    parser.add_argument("-f", "--file", type=Path, help="for --rebuild; default: ./definitions.py")
+
+    parser = add_command(commands, "gc", gc)
+    parser.add_argument("--delete", action="store_true", help="remove the files; without it, only list them")
+    parser.add_argument("--older-than", type=days, default=0.0, metavar="DAYS", help="spare anything newer")
+
+    for name, handler in (("pin", pin), ("unpin", unpin), ("forget", forget)):
+        add_command(commands, name, handler).add_argument("name", metavar="NAME")
+
+    parser = add_command(commands, "adopt", adopt)
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("location", metavar="PATH", help="a folder, file or URL")
+    parser.add_argument("--as", dest="produces", choices=adoption.KINDS, help="default: judged from the files")
+    parser.add_argument("--text-field", metavar="F", help="for documents; default: text")
+    parser.add_argument("--id-field", metavar="F", help="for documents; default: id")
+
+    parser = add_command(commands, "logs", logs)
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("--no-follow", action="store_true", help="print what there is, and return")
+    parser.add_argument("--attempt", type=positive, metavar="N", help="as `show` numbers them; default: the latest")
+
+
+def verify(args: argparse.Namespace, reply: Reply) -> int:
+    """Read every file in the store and compare it with its manifest."""
+    lab, store = lab_commands.open_lab(args, args.file) if args.rebuild else (None, store_of(args))
+    checked, problems = verify_store(store, args.names)
+    rebuilt: list[str] = []
+    if lab:
+        damaged = {problem.key for problem in problems if problem.in_files}
+        targets = [step for step in lab.steps.values() if store.names.current(step.name) in damaged]
+        rebuilt = lab_commands.rebuild_damaged(lab, store, targets)
+        checked, problems = verify_store(store, args.names) if rebuilt else (checked, problems)
+    lines = [f"Rebuilt {', '.join(rebuilt)}."] if rebuilt else []
+    lines += [printable(f"{one.name or one.key}: {one.problem} (in {one.path})") for one in problems]
+    lines.append(f"Checked {checked} artifacts: {len(problems) or 'no'} problem{'s' * (len(problems) != 1)}.")
+    if any(problem.in_files for problem in problems):
+        lines.append(
+            "Those are not this lab's current steps. Restore the files, or repeat the command that built them."
+            if lab
+            else "Restore the files from a copy, or build those steps again with `marin-dagster verify --rebuild`."
+        )
+    reply({"checked": checked, "problems": [*map(asdict, problems)], "rebuilt": rebuilt}, "\n".join(lines))
+    return 1 if problems else 0
+
+
+def gc(args: argparse.Namespace, reply: Reply) -> None:
+    """List the files that nothing needs any more, and with --delete remove them.
+
+    It spares whatever is named, pinned, being built, being read or waiting for an eval, in any namespace.
+    """
+    found = collect(store_of(args), delete=args.delete, older_than=timedelta(days=args.older_than))
+    total = sum(garbage.size for garbage in found)
+    listed = [{field: getattr(one, field) for field in ("name", "key", "folder", "size", "reason")} for one in found]
+    closing = f"Removed {size(total)}." if args.delete else f"{size(total)} would be removed. Pass --delete to do it."
+    reply(
+        {"deleted": args.delete, "bytes": total, "garbage": listed},
+        f"{table([one.folder, size(one.size), one.reason] for one in found)}\n{closing}"
+        if found
+        else "Nothing to remove.",
+    )
+
+
+def pin(args: argparse.Namespace, reply: Reply) -> None:
+    """Freeze a name, so that an edit gives an error and a diff instead of a rebuild."""
+    store = store_of(args)
+    check_name(args.name)
+    with Reading(store) as reading:
+        artifact = reading.find(args.name)
+        store.names.pin(args.name, artifact.key)
+    reply(
+        {"name": args.name, "key": artifact.key, "digest": artifact.digest},
+        f"Pinned {args.name} at {artifact.digest[:12]}.",
+    )
+
+
+def unpin(args: argparse.Namespace, reply: Reply) -> None:
+    """Let a pinned name move again."""
+    store = store_of(args)
+    if args.name not in store.names.pins():
+        raise UserError(f"{args.name!r} is not pinned. These are: {', '.join(store.names.pins()) or 'none'}.")
+    store.names.pin(args.name, None)
+    reply({"name": args.name}, f"Unpinned {args.name}.")
+
+
+def forget(args: argparse.Namespace, reply: Reply) -> None:
+    """Drop a name, so that gc may take its artifact; or have checkpoints stop waiting for the evals of that name."""
+    store = store_of(args)
+    check_name(args.name)
+    holds = Holds(store, args.name)
+    if not holds.held() and not store.names.latest(args.name):
+        store.find(args.name)
+        raise UserError(
+            f"{args.name} is a child, and goes with its parent. Forget the parent, or set keep_checkpoints."
+        )
+    if store.names.latest(args.name):
+        store.names.forget(args.name)
+    holds.release()
+    reply({"name": args.name}, f"Forgot {args.name}. Its files stay until `marin-dagster gc --delete`.")
+
+
+def adopt(args: argparse.Namespace, reply: Reply) -> None:
+    """Register existing data or a checkpoint as an artifact, without copying it."""
+    produces = args.produces or adoption.guess_produces(args.location)
+    options = {field: getattr(args, field) for field in ("text_field", "id_field") if getattr(args, field)}
+    if options and produces != "documents":
+        raise UserError(f"--text-field and --id-field are for documents, and {args.location} holds {produces}.")
+    step = adoption.adopt(args.name, args.location, produces, **options)
+    show_artifact(build_one(step, store_of(args)), reply, briefly=True)
+
+
+def logs(args: argparse.Namespace, reply: Reply) -> int:
+    """Print a job's log and progress, and follow it until it ends. Exits 1 if the job failed."""
+    store = store_of(args)
+    check_name(args.name)
+    log = store.log(store.names.latest(args.name) or store.find(args.name).key)
+    numbers = [attempt["attempt"] for attempt in log.attempts()]
+    if (number := args.attempt or numbers[-1]) not in numbers:
+        raise UserError(f"{args.name} has the attempts {', '.join(map(str, numbers))}, not {number}.")
+    reader, events, progress_due = EventReader(log.events_folder(number)), [], 0.0
+    while True:
+        # Read before the events, so that an ended attempt's last ones are certain to be seen.
+        attempt = log.attempts()[numbers.index(number)]
+        chunk = reader.read()
+        events += chunk if reply.as_json else []
+        for event in [] if reply.as_json else chunk:
+            if event["type"] == "log":
+                reply.line(printable(event["text"]))
+            elif event["time"] >= progress_due:
+                progress_due = event["time"] + 5
+                reply.line(describe_progress(event))
+        reply.flush()
+        if attempt["outcome"] != "running" or args.no_follow:
+            break
+        time.sleep(0.5 if store.root.is_local else 2)
+    closing = f"Attempt {number}: {attempt['outcome']}. {attempt.get('error', '')}".strip()
+    reply({**attempt, "events": events}, printable(closing))
+    return 0 if attempt["outcome"] in ("committed", "running") else 1

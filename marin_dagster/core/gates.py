@@ -1,0 +1,117 @@
+"""Quality gates: conditions on an artifact. They are not in its key, so changing one rebuilds nothing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_dagster.core.canonical import as_json
+from marin_dagster.core.code import fingerprint
+from marin_dagster.core.errors import UserError
+from marin_dagster.core.journal import Journal
+from marin_dagster.core.validation import require_number
+
+if TYPE_CHECKING:
+    from marin_dagster.core.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A limit on the figure called `name` in an artifact's result or metrics, or on `measure(artifact)`.
+
+    With no limit, the figure must be true. A failed `blocking` gate stops every step below, in any later run too.
+    """
+
+    name: str
+    _: KW_ONLY
+    at_least: float | None = None
+    at_most: float | None = None
+    equals: str | float | None = None
+    measure: Callable[[Artifact], Any] | None = None
+    blocking: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.search(r"[A-Za-z0-9]", self.name):
+            raise UserError(f"A gate's name needs a letter or digit, and {self.name!r} has none.")
+        for field in ("at_least", "at_most"):
+            if (limit := getattr(self, field)) is not None:
+                require_number(f"Gate {self.name!r}: {field}", limit, "a number", lambda _: True)
+
+    @property
+    def condition(self) -> str:
+        limits = {"at least": self.at_least, "at most": self.at_most, "exactly": self.equals}
+        return (
+            " and ".join(f"{words} {_shown(limit)}" for words, limit in limits.items() if limit is not None) or "true"
+        )
+
+    def holds(self, value: Any) -> bool:
+        if self.at_least is None and self.at_most is None:
+            return bool(value) if self.equals is None else value == self.equals
+        if not isinstance(value, int | float) or self.equals not in (None, value):
+            return False
+        return (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gate: str
+    passed: bool
+    blocking: bool
+    value: Any
+    message: str
+    measured_by: str | None = None
+    """The fingerprint of the gate's function. While it is unchanged, the stored value stands."""
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _journal(artifact: Artifact) -> Journal:
+    return Journal(artifact.store.log(artifact.key).home / "verdicts" / artifact.store.namespace)
+
+
+def stored_verdicts(artifact: Artifact) -> tuple[Verdict, ...]:
+    """What the gates said when a run in this namespace last used the artifact."""
+    last = _journal(artifact).last()
+    if last is None or last.record["generation"] != artifact.generation:
+        return ()
+    return tuple(Verdict(**verdict) for verdict in last.record["verdicts"])
+
+
+def store_verdicts(artifact: Artifact, verdicts: tuple[Verdict, ...]) -> None:
+    while stored_verdicts(artifact) != verdicts:
+        journal = _journal(artifact)
+        if journal.append(journal.last(), "judged", generation=artifact.generation, verdicts=[*map(asdict, verdicts)]):
+            return
+
+
+def judge(gates: Sequence[Gate], artifact: Artifact) -> tuple[Verdict, ...]:
+    stored = stored_verdicts(artifact) if any(gate.measure for gate in gates) else ()
+    measured = {verdict.measured_by: verdict.value for verdict in stored if verdict.measured_by}
+    return tuple(_verdict(gate, artifact, measured) for gate in gates)
+
+
+def _verdict(gate: Gate, artifact: Artifact, measured: dict[str, Any]) -> Verdict:
+    code = None
+    if gate.measure is None:
+        figures = {**artifact.metrics, **artifact.result}
+        if gate.name not in figures:
+            message = f"{gate.name} is not among its figures ({', '.join(figures) or 'it has none'})"
+            return Verdict(gate.name, False, gate.blocking, None, message)
+        value = figures[gate.name]
+    else:
+        code = fingerprint(gate.measure).hash
+        try:
+            value = measured[code] if code in measured else as_json(gate.measure(artifact), gate.name)
+        except Exception as error:
+            message = f"{gate.name} could not be measured: {type(error).__name__}: {error}"
+            return Verdict(gate.name, False, gate.blocking, None, message)
+    message = f"{gate.name} is {_shown(value)}, and must be {gate.condition}"
+    return Verdict(gate.name, gate.holds(value), gate.blocking, value, message, code)
+
+
+def blocking_failure(verdicts: Sequence[Verdict]) -> str | None:
+    return "; ".join(verdict.message for verdict in verdicts if verdict.blocking and not verdict.passed) or None

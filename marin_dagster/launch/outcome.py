@@ -1,0 +1,51 @@
+"""What a run reports: an outcome for each step, and calls on a watcher as it goes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from marin_dagster.core import Artifact, Decision, Step
+from marin_dagster.core.events import Event
+from marin_dagster.core.gates import Verdict, blocking_failure
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: Step
+    status: Literal["built", "reused", "failed", "skipped"]
+    reason: str
+    artifact: Artifact | None = None
+    verdicts: tuple[Verdict, ...] = ()
+    traceback: str | None = None
+    cause: str | None = None
+    """Of a failure: "error", "invalid" (a user's mistake), "cancelled", "died", "budget" or "launcher"."""
+    warning: str | None = None
+
+    @classmethod
+    def of(cls, decision: Decision) -> "Outcome":
+        """For a decision that needs no job: a hit, or a step below a failed gate."""
+        status: Literal["reused", "skipped"] = "reused" if decision.action == "reuse" else "skipped"
+        return cls(decision.step, status, decision.reason, decision.artifact, decision.verdicts)
+
+    @property
+    def error(self) -> str | None:
+        """Why the step failed, or why a blocking gate on it did."""
+        if self.status == "failed":
+            return self.reason
+        return f"A blocking gate failed: {failure}." if (failure := blocking_failure(self.verdicts)) else None
+
+
+class Watcher:
+    """Hears what a run does. Its methods are called on the thread that called `run`."""
+
+    def started(self, name: str, reason: str) -> None: ...
+
+    def event(self, name: str, event: Event) -> None: ...
+
+    def finished(self, outcome: Outcome) -> None: ...
+
+    def check(self) -> None:
+        """Called at least twice a second while jobs run. Raising from it interrupts the run."""
+
+    def wants_jobs_stopped(self) -> bool:
+        """Asked when the run is interrupted. False leaves the jobs running, for a later run to attach to."""
+        return True

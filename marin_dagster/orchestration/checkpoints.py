@@ -1,0 +1,191 @@
+"""The checkpoint sensor: each checkpoint becomes a partition, and gets its evals once.
+
+The store says what has been evaluated, and Dagster's runs say what is on its way. The sensor keeps no cursor.
+"""
+
+from typing import Any
+
+import dagster as dg
+
+from marin_dagster.core import Decision, Step, Store, UserError
+from marin_dagster.core.planner import Planner
+from marin_dagster.evals.checkpoints import CheckpointEvals, Sighting
+from marin_dagster.launch import Outcome, run
+from marin_dagster.launch.runner import Runner, record
+from marin_dagster.orchestration.lab import Lab, asset_key, identifier, unique
+from marin_dagster.orchestration.ops import OpWatcher, raise_on_failure, run_policy
+from marin_dagster.orchestration.reporting import Reporter, is_news, metadata, partition_versions, version_tags
+from marin_dagster.orchestration.upkeep import close_dead_runs
+
+_EVAL = "marin/eval"
+
+
+def watch_definitions(lab: Lab, watch: CheckpointEvals, names: set[str]) -> dg.Definitions:
+    name = unique(f"evaluate_{identifier(watch.name)}", names)
+    partitions = dg.DynamicPartitionsDefinition(name=name)
+    checkpoints, scores, curve = (asset_key(f"{watch.name}/{part}") for part in ("checkpoints", "scores", "curve"))
+    trained = watch.checkpoints.name if isinstance(watch.checkpoints, Step) else None
+    specs = [
+        dg.AssetSpec(
+            checkpoints,
+            deps=[asset_key(lab.op_owner(trained))] if trained else [],
+            description=f"Each checkpoint of {trained or watch.checkpoints}, as it is saved.",
+            group_name="training",
+            kinds={"checkpoint"},
+            partitions_def=partitions,
+        ),
+        dg.AssetSpec(
+            scores,
+            deps=[checkpoints, *{asset_key(lab.op_owner(parent.name)) for parent in watch.template.parents}],
+            description=f"Each checkpoint's scores. The sensor {name}_sensor launches them.",
+            group_name="evals",
+            kinds={identifier(watch.template.kind)[:50]},
+            partitions_def=partitions,
+        ),
+        dg.AssetSpec(curve, deps=[scores], description="Scores over training.", group_name="reports", kinds={"curve"}),
+    ]
+
+    @dg.op(
+        name=f"{name}_op", out=dg.Out(dg.Nothing), config_schema={"checkpoint": str}, required_resource_keys={"store"}
+    )
+    def evaluate(context: dg.OpExecutionContext) -> None:
+        _evaluate(context, lab, watch, context.op_config["checkpoint"])
+
+    @dg.job(name=name, executor_def=dg.in_process_executor, description=f"Evaluates one checkpoint for {watch.name}.")
+    def job() -> None:
+        evaluate()
+
+    @dg.sensor(
+        name=f"{name}_sensor",
+        job=job,
+        minimum_interval_seconds=int(watch.interval_seconds),
+        default_status=dg.DefaultSensorStatus.RUNNING,
+        description=f"Launches the evals of each checkpoint for {watch.name}, once.",
+    )
+    def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        return _Tick(context, watch, lab.store.open(), partitions, evaluate.name).result()
+
+    return dg.Definitions(assets=specs, jobs=[job], sensors=[sensor])
+
+
+def _scores_event(watch: CheckpointEvals, sighting: Sighting, outcome: Outcome) -> dg.AssetMaterialization:
+    assert outcome.artifact
+    shown = {**metadata(outcome), **({"training_tokens": sighting.tokens} if sighting.tokens else {})}
+    key = asset_key(f"{watch.name}/scores")
+    return dg.AssetMaterialization(key, None, shown, sighting.partition, version_tags(outcome.artifact.digest))
+
+
+def _evaluate(context: dg.OpExecutionContext, lab: Lab, watch: CheckpointEvals, partition: str) -> None:
+    store = context.resources.store.open()
+    planner = Planner(store)
+    watcher = OpWatcher(context, lab, Reporter(lab, planner, context.instance, context.run.run_id))
+    try:
+        sighting = next((one for one in watch.sightings(store) if one.partition == partition), None)
+        if sighting is None:
+            raise UserError(f"The checkpoint {partition} is no longer there, or has changed.")
+        with watcher:
+            outcomes = Runner(planner, run_policy(context, lab), watcher).run([watch.step_for(sighting)])
+    except UserError as error:
+        raise dg.Failure(str(error), allow_retries=False) from None
+    if scores := outcomes[-1].artifact:
+        watch.record(store, sighting, scores)
+        context.log_event(_scores_event(watch, sighting, outcomes[-1]))
+    raise_on_failure(outcomes)
+
+
+class _Tick:
+    def __init__(
+        self,
+        context: dg.SensorEvaluationContext,
+        watch: CheckpointEvals,
+        store: Store,
+        partitions: dg.DynamicPartitionsDefinition,
+        op_name: str,
+    ) -> None:
+        self._instance, self._watch, self._store = context.instance, watch, store
+        self._partitions, self._op_name = partitions, op_name
+        self._notes: list[str] = []
+        self._events: list[Any] = []
+        self._requests: list[dg.RunRequest] = []
+
+    def result(self) -> dg.SensorResult:
+        watch, store = self._watch, self._store
+        close_dead_runs(self._instance)
+        sightings = watch.sightings(store, self._notes.append)
+        # Equal checkpoints have equal scores, so the first of each digest stands for all.
+        firsts = list({one.digest: one for one in reversed(sightings)}.values())[::-1]
+        steps = {one.digest: watch.step_for(one) for one in firsts}
+        decisions = {one.name: one for one in Planner(store).plan(steps.values(), needed=[])}
+        for sighting in sightings:
+            if scores := decisions[steps[sighting.digest].name].artifact:
+                watch.record(store, sighting, scores)
+
+        announced = partition_versions(self._instance, asset_key(f"{watch.name}/checkpoints"))
+        shown = partition_versions(self._instance, asset_key(f"{watch.name}/scores"))
+        for sighting in firsts:
+            if sighting.partition not in announced:
+                self._announce(sighting)
+            self._advance(sighting, decisions[steps[sighting.digest].name], shown.get(sighting.partition))
+        watch.release_finished(store)
+        self._draw_curve()
+
+        known = set(self._instance.get_dynamic_partitions(str(self._partitions.name)))
+        new = [one.partition for one in firsts if one.partition not in known]
+        return dg.SensorResult(
+            run_requests=self._requests,
+            asset_events=self._events,
+            dynamic_partitions_requests=[self._partitions.build_add_request(new)] if new else [],
+            skip_reason=None if self._requests else "; ".join(self._notes[:5]) or "No checkpoint waits for its evals.",
+        )
+
+    def _announce(self, sighting: Sighting) -> None:
+        shown = {"digest": sighting.digest, "step": sighting.step, "tokens": sighting.tokens}
+        shown["path"] = str(getattr(sighting.model, "path", sighting.model))
+        key, shown = asset_key(f"{self._watch.name}/checkpoints"), {k: v for k, v in shown.items() if v is not None}
+        self._events.append(
+            dg.AssetMaterialization(key, None, shown, sighting.partition, version_tags(sighting.digest))
+        )
+
+    def _advance(self, sighting: Sighting, decision: Decision, shown_digest: str | None) -> None:
+        if decision.artifact and decision.artifact.digest == shown_digest:
+            return
+        eval_id = self._watch.eval_id(sighting)
+        runs = self._instance.get_runs(dg.RunsFilter(tags={_EVAL: eval_id}))
+        if any(not one.is_finished for one in runs) or (decision.key and self._store.log(decision.key).live_claim()):
+            self._notes.append(f"{sighting.partition} is being evaluated")
+        elif decision.action == "reuse":
+            # Its job outlived its run, or another run built it.
+            record(outcome := Outcome.of(decision))
+            self._events.append(_scores_event(self._watch, sighting, outcome))
+        elif why := self._why_not(decision, runs):
+            self._notes.append(f"{sighting.partition} is not evaluated: {why}")
+        else:
+            self._requests.append(
+                dg.RunRequest(
+                    run_key=f"{eval_id}-{len(runs) + 1}",
+                    run_config={"ops": {self._op_name: {"config": {"checkpoint": sighting.partition}}}},
+                    tags={_EVAL: eval_id, "checkpoint": sighting.partition[-63:]},
+                )
+            )
+
+    def _why_not(self, decision: Decision, runs: Any) -> str | None:
+        """`runs` is newest first."""
+        if decision.action == "blocked":
+            return decision.reason
+        if runs and runs[0].status == dg.DagsterRunStatus.CANCELED:
+            return "its run was terminated. Re-execute that run to go on"
+        succeeded = [one.status == dg.DagsterRunStatus.SUCCESS for one in runs]
+        attempts = self._store.log(decision.key).attempts() if decision.key else []
+        # Runs can fail before they claim anything, and Dagster's history can be lost. Either count is enough.
+        failures = max([*succeeded, True].index(True), sum(one["outcome"] != "committed" for one in attempts))
+        return (
+            f"it failed {failures} times. Re-execute its run to try again" if failures > self._watch.retries else None
+        )
+
+    def _draw_curve(self) -> None:
+        if curve := self._watch.curve(self._store):
+            (outcome,) = run([curve], self._store, inline=True)
+            assert outcome.artifact
+            tags = version_tags(outcome.artifact.digest)
+            event = dg.AssetMaterialization(asset_key(curve.name), metadata=metadata(outcome), tags=tags)
+            self._events += [event] if is_news(self._instance, event) else []
