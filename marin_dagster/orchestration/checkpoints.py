@@ -57,7 +57,7 @@ def watch_definitions(lab: Lab, watch: CheckpointEvals, names: set[str]) -> dg.D
 
     @dg.sensor(
         name=f"{name}_sensor",
-        job=job,
+        job_name=name,
         minimum_interval_seconds=int(watch.interval_seconds),
         default_status=dg.DefaultSensorStatus.RUNNING,
         description=f"Launches the evals of each checkpoint for {watch.name}, once.",

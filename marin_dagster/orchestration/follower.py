@@ -92,7 +92,7 @@ class Follower:
 
     def _observed(self, event: dg.DagsterEvent) -> None:
         shown = _values(event.asset_observation_data.asset_observation.metadata)
-        name, status = shown.get("step", ""), shown.get("status")
+        name, status = shown.get("name", ""), shown.get("status")
         if status == "failed":
             self._finish(Outcome(self._lab.steps[name], "failed", shown["reason"]))
         elif status in ("building", "attached"):
@@ -104,7 +104,7 @@ class Follower:
 
     def _materialized(self, event: dg.DagsterEvent) -> None:
         shown = _values(event.materialization.metadata)
-        step, log = self._lab.steps[shown["step"]], self._store.log(shown["key"])
+        step, log = self._lab.steps[shown["name"]], self._store.log(shown["key"])
         artifact = Artifact(self._store, shown["key"], log.commits()[shown["generation"] - 1], step.name)
         verdicts = stored_verdicts(artifact)
         self._finish(Outcome(step, shown["status"], shown["reason"], artifact, verdicts, warning=shown.get("WARNING")))

@@ -102,7 +102,7 @@ class OpWatcher(Watcher):
         else:
             self._context.log.info("%s", f"{name}: " + ", ".join(f"{what} {value}" for what, value in shown.items()))
             return
-        self._context.log_event(dg.AssetObservation(key, metadata={**shown, "step": name}, partition=partition))
+        self._context.log_event(dg.AssetObservation(key, metadata={**shown, "name": name}, partition=partition))
 
     def finished(self, outcome: Outcome) -> None:
         name = outcome.step.name

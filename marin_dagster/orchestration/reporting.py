@@ -23,7 +23,7 @@ def metadata(outcome: Outcome) -> dict[str, Any]:
     if artifact.preview:
         shown["preview"] = dg.MetadataValue.md(artifact.preview)
     facts = {
-        "step": outcome.step.name,
+        "name": outcome.step.name,
         "generation": artifact.generation,
         "size_bytes": artifact.size,
         "config": dg.MetadataValue.json(artifact.config),

@@ -42,7 +42,7 @@ class Ui:
         )
 
     def wait_for(self, condition):
-        return wait_for(condition, seconds=600)
+        return wait_for(condition, seconds=400)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -53,7 +54,7 @@ def page():
         browser = playwright.chromium.launch(executable_path=program, args=flags)
         page, outside = browser.new_page(viewport={"width": 1440, "height": 1000}), []
         page.route(
-            lambda url: "//127.0.0.1:" not in url, lambda route: (outside.append(route.request.url), route.abort())
+            re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: (outside.append(route.request.url), route.abort())
         )
         page.set_default_timeout(120_000)
         expect.set_options(timeout=300_000)
@@ -89,6 +90,8 @@ def test_materializing_in_the_browser_builds_the_graph_and_shows_the_digest_and_
     photograph(page, "plot")
     assert plot.evaluate("image => image.complete && image.naturalWidth") > 0
     page.goto(f"{ui.url}/asset-groups")
+    page.get_by_role("button", name="Materialize all").wait_for()
+    page.keyboard.press("Alt+e")
     photograph(page, "graph")
 
 
@@ -98,13 +101,13 @@ def test_terminating_a_run_in_the_browser_stops_its_job_and_leaves_it_resumable(
     )
     ui.start()
     page.goto(f"{ui.url}/assets/slow")
-    page.get_by_role("button", name="Materialize", exact=True).first.click()
+    page.get_by_test_id("materialize-button").click()
     (job,) = ui.wait_for(lambda: pids(gate))
     with open_instance(store) as instance:
         page.goto(f"{ui.url}/runs/{instance.get_runs()[0].run_id}")
         expect(page.get_by_text("waiting at the gate").first).to_be_visible()
-        page.get_by_role("button", name="Terminate").click()
-        page.get_by_role("button", name="Terminate 1 run").click()
+        page.get_by_text("Terminate", exact=True).click()
+        page.get_by_text("Terminate 1 run").click()
         ui.wait_for(lambda: instance.get_runs()[0].status == dg.DagsterRunStatus.CANCELED)
     assert not is_running(job)
     early = store.find("slow/early")
