@@ -31,7 +31,8 @@ LOAD = """
 import dagster, lab
 dagster.Definitions.validate_loadable(lab.defs)
 graph = lab.defs.resolve_asset_graph()
-print(len(graph.materializable_asset_keys), graph.get(dagster.AssetKey(["swarm", "members"])).partitions_def.get_num_partitions())
+members = graph.get(dagster.AssetKey(["swarm", "members"])).partitions_def
+print(len(graph.materializable_asset_keys), members.get_num_partitions())
 """
 LIMIT_SECONDS = 10
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from marin_dagster.canaries.text import CanaryText
@@ -61,8 +60,7 @@ class Canary:
         if self.webhook is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.webhook):
             raise UserError(f"{self.name}: webhook is the name of an environment variable, since the URL is a secret.")
 
-    @cached_property
-    def own_steps(self) -> list[Step]:
+    def own_steps(self, namespace: str) -> list[Step]:
         """Salted copies of `steps`, parents first, so that rebuilding them retires nothing that others use."""
         listed = {step.name for step in self.steps}
         copies: dict[str, Step] = {}
@@ -74,7 +72,10 @@ class Canary:
 
         for step in with_ancestors(self.steps):
             if step.name in listed:
-                name, salt = f"canary/{self.name}/{step.name}", f"canary {self.name} {step.salt or ''}".strip()
+                name, salt = (
+                    f"canary/{self.name}/{step.name}",
+                    f"canary {namespace}:{self.name} {step.salt or ''}".strip(),
+                )
                 after = tuple(map(swap, step.after))
                 copies[step.name] = with_fields(replace_links(step, swap), name=name, salt=salt, after=after)
         judged = copies.pop(self.steps[-1].name)

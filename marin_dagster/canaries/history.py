@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from marin_dagster.canaries.canary import Canary
-from marin_dagster.core import Store
+from marin_dagster.core import Store, UserError
 from marin_dagster.core.explain import differences
 from marin_dagster.core.journal import Entry, Journal, now
 from marin_dagster.core.process import Process
@@ -70,6 +70,8 @@ class History:
 
     def accept(self) -> None:
         """Forgets the green runs so far, after a change that was meant to move the figures."""
+        if self._is_running(self._journal.last()):
+            raise UserError(f"{self._canary.name} is running. Accept its figures once it has a verdict.")
         self.add("accepted")
 
     def greens(self, device: str | None = None) -> list[Result]:

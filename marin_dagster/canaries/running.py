@@ -59,7 +59,7 @@ def _publish(canary: Canary, history: History, result: Result, log: Callable[[st
 
 
 def _own_keys(canary: Canary, store: Store) -> set[str]:
-    entries = (entry for step in canary.own_steps for entry in store.names.history(step.name))
+    entries = (entry for step in canary.own_steps(store.namespace) for entry in store.names.history(step.name))
     return {entry.record["key"] for entry in entries if entry.record["key"]}
 
 
@@ -71,11 +71,10 @@ def expire(canary: Canary, store: Store) -> None:
 
 
 def _attempt(canary: Canary, store: Store, policy: Policy, watcher: Watcher | None, history: History) -> Result:
-    for key in _own_keys(canary, store):
-        store.log(key).start_afresh("a canary always does real work")
-    planner = Planner(store)
-    outcomes = {outcome.step.name: outcome for outcome in Runner(planner, policy, watcher).run(canary.own_steps)}
-    own = [outcomes[step.name] for step in canary.own_steps]
+    store.start_afresh(_own_keys(canary, store), "a canary always does real work")
+    planner, steps = Planner(store), canary.own_steps(store.namespace)
+    outcomes = {outcome.step.name: outcome for outcome in Runner(planner, policy, watcher).run(steps)}
+    own = [outcomes[step.name] for step in steps]
     artifact = own[-1].artifact
     if failures := [outcome for outcome in outcomes.values() if outcome.error]:
         identity = planner.decisions[own[-1].step.name].identity

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from marin_dagster.cli.command import Reply, add_command
 from marin_dagster.cli.text import table
 from marin_dagster.core import Decision, Step, Store, UserError
-from marin_dagster.core.graph import sinks
+from marin_dagster.core.graph import sinks, with_ancestors
 from marin_dagster.core.planner import Planner
 from marin_dagster.launch import Outcome
 from marin_dagster.launch.budget import Cost, costs_of
@@ -134,11 +134,13 @@ def run(args: argparse.Namespace, reply: Reply) -> int:
     """Build the selected steps and their missing ancestors, through Dagster."""
     lab, store = open_lab(args, args.file)
     targets = select(lab, args.selection)
+    names = {step.name for step in targets}
+    for name in (name for name in names if lab.op_owner(name) not in names and not (args.inline or args.pdb)):
+        raise UserError(f"{name} is a member of {lab.op_owner(name)}. Run that, or build it alone with --inline.")
     if args.rebuild:
         if not args.selection:
             raise UserError("--rebuild needs a selection: name the steps to build again.")
-        for key in _approve_rebuild(lab, store, targets, over_budget=args.over_budget):
-            store.log(key).start_afresh("a rebuild was asked for")
+        store.start_afresh(_approve_rebuild(lab, store, targets, args.over_budget), "a rebuild was asked for")
     if args.inline or args.pdb:
         outcomes = _run_inline(lab, store, targets, args)
     else:
@@ -150,26 +152,40 @@ def run(args: argparse.Namespace, reply: Reply) -> int:
     return 1 if document["failed"] or document["skipped"] else 0
 
 
-def _approve_rebuild(lab: Lab, store: Store, targets: list[Step], *, over_budget: bool = False) -> list[str]:
+def _frozen(lab: Lab, store: Store) -> dict[str, str]:
+    """Each step that a rebuild must leave alone, with the pinned step that is it or rests on it."""
+    pinned = [lab.steps[name] for name in store.names.pins() if name in lab.steps]
+    frozen = {one.name: step.name for step in pinned for one in with_ancestors([step]) if not one.deterministic}
+    return frozen | {step.name: step.name for step in pinned}
+
+
+def _approve_rebuild(lab: Lab, store: Store, targets: list[Step], over_budget: bool = False) -> list[str]:
     """The keys to retire. Whatever would refuse the rebuild must do so first, while the artifacts still stand."""
-    names = {step.name for step in targets}
-    if pinned := names & store.names.pins().keys():
-        raise UserError(f"{', '.join(sorted(pinned))} is pinned. Run `marin-dagster unpin` first.")
-    decisions = Planner(store).plan(targets, needed=[])
-    again = [replace(one, action="build") if one.name in names else one for one in decisions]
+    names, frozen = {step.name for step in targets}, _frozen(lab, store)
+    for name in names & frozen.keys():
+        raise UserError(f"{name} cannot be rebuilt while {frozen[name]} is pinned. Run `marin-dagster unpin` first.")
+    decisions, affected = Planner(store).plan(targets), set(names)
+    for decision in decisions:
+        if decision.action == "blocked":
+            raise UserError(f"{decision.name}: {decision.reason}.")
+        if any(parent.name in affected for parent in decision.step.parents):
+            affected.add(decision.name)
+    again = [replace(one, action="build") if one.name in affected else one for one in decisions]
     policy = lab.policy(over_budget=over_budget)
     policy.budget.require(costs_of(again, store, policy.profiles), policy.over_budget)
     return [decision.key for decision in decisions if decision.name in names and decision.key]
 
 
-def rebuild_damaged(lab: Lab, store: Store, targets: list[Step]) -> list[str]:
-    """Builds those steps again whose present keys have damaged files, and returns what was built."""
-    keys = _approve_rebuild(lab, store, targets)
-    damaged = [(one, problems) for key in keys if (one := store.get(key)) and (problems := one.damage(thorough=True))]
-    for artifact, problems in damaged:
-        artifact.retire(f"damaged: {problems[0]}")
-    retired = {artifact.key for artifact, _ in damaged}
-    targets = [step for step in targets if store.names.current(step.name) in retired]
+def rebuild_damaged(lab: Lab, store: Store, keys: set[str | None]) -> list[str]:
+    """Builds the lab's steps again whose present keys are among these damaged ones. Pinned ones are left."""
+    keys, frozen = keys - store.pinned_keys().keys(), _frozen(lab, store)
+    named = [step for name, step in lab.steps.items() if name not in frozen and store.names.current(name) in keys]
+    damaged = [one for one in Planner(store).plan(named, needed=[]) if one.key in keys and one.step in named]
+    _approve_rebuild(lab, store, [decision.step for decision in damaged])
+    for decision in (decision for decision in damaged if decision.artifact):
+        assert decision.artifact
+        decision.artifact.retire("verify found it damaged")
+    targets = [lab.steps[name] for one in damaged for name in {one.name, lab.op_owner(one.name)}]
     return summarize(run_through_dagster(lab, store, targets))["built"] if targets else []
 
 
@@ -177,9 +193,6 @@ def run_through_dagster(lab: Lab, store: Store, targets: list[Step], *, over_bud
     from marin_dagster.cli.console import ConsoleWatcher
     from marin_dagster.orchestration.execution import execute
 
-    names = {step.name for step in targets}
-    for name in (name for name in names if lab.op_owner(name) not in names):
-        raise UserError(f"{name} is a member of {lab.op_owner(name)}. Run that, or build it alone with --inline.")
     with ConsoleWatcher() as watcher:
         return execute(lab, store, targets, watcher, over_budget=over_budget)
 

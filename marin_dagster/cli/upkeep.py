@@ -54,16 +54,14 @@ def verify(args: argparse.Namespace, reply: Reply) -> int:
     checked, problems = verify_store(store, args.names)
     rebuilt: list[str] = []
     if lab:
-        damaged = {problem.key for problem in problems if problem.in_files}
-        targets = [step for step in lab.steps.values() if store.names.current(step.name) in damaged]
-        rebuilt = lab_commands.rebuild_damaged(lab, store, targets)
+        rebuilt = lab_commands.rebuild_damaged(lab, store, {problem.key for problem in problems if problem.in_files})
         checked, problems = verify_store(store, args.names) if rebuilt else (checked, problems)
     lines = [f"Rebuilt {', '.join(rebuilt)}."] if rebuilt else []
     lines += [printable(f"{one.name or one.key}: {one.problem} (in {one.path})") for one in problems]
     lines.append(f"Checked {checked} artifacts: {len(problems) or 'no'} problem{'s' * (len(problems) != 1)}.")
     if any(problem.in_files for problem in problems):
         lines.append(
-            "Those are not this lab's current steps. Restore the files, or repeat the command that built them."
+            "Those are pinned, or are not this lab's current steps. Restore the files from a copy."
             if lab
             else "Restore the files from a copy, or build those steps again with `marin-dagster verify --rebuild`."
         )

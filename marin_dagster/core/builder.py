@@ -19,7 +19,7 @@ from marin_dagster.core.context import Context, Output, commit
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.events import Event, EventWriter, redact
 from marin_dagster.core.explain import differences
-from marin_dagster.core.fields import links_of, replace_links, with_ordered_fields
+from marin_dagster.core.fields import replace_links, with_ordered_fields
 from marin_dagster.core.identity import Identifier, Identity
 from marin_dagster.core.lease import Lease
 from marin_dagster.core.notices import Reading
@@ -49,7 +49,7 @@ def attempt(step: Step, identity: Identity, store: Store, claim: Mapping[str, An
 
 
 def keys_used(step: Step, key: str) -> list[str]:
-    return [key, *(link.key for link in links_of(step) if isinstance(link, Artifact))]
+    return [key, *(link.key for link in step.links if isinstance(link, Artifact))]
 
 
 def _attempt(step: Step, identity: Identity, lease: Lease, hooks: Hooks) -> Artifact:
@@ -83,7 +83,7 @@ def _run(
     step = replace_links(step, lambda link: link.open() if isinstance(link, Source) else link)
     if is_job:
         _require_planned_code(step, identity)
-    links = list(links_of(step))
+    links = list(step.links)
     for artifact in (link for link in links if isinstance(link, Artifact)):
         _require_whole(artifact)
     about = {

@@ -30,15 +30,25 @@ class NoCanonicalForm(Exception):
     """A value cannot be part of a key. The message describes it."""
 
 
-def canonical(value: Any, other: Callable[[Any], Any], *, whole_floats: bool = False, ordered: bool = False) -> Any:
+def canonical(
+    value: Any,
+    other: Callable[[Any], Any],
+    *,
+    whole_floats: bool = False,
+    ordered: bool = False,
+    opaque: type | tuple[()] = (),
+) -> Any:
     """The form of `value`, with `other(part)` for each part that is not a plain value or a container.
 
-    `whole_floats` makes 1e6 and 1000000 the same. `ordered` makes the order of a dict count.
+    `whole_floats` makes 1e6 and 1000000 the same. `ordered` makes the order of a dict count. Instances of
+    `opaque` go straight to `other`.
     """
 
     def form(value: Any) -> Any:
         if value is None or type(value) in (bool, int, str):
             return value
+        if isinstance(value, opaque):
+            return other(value)
         if isinstance(value, enum.Enum):
             return {"$enum": other(type(value)), "name": value.name, "value": form(value.value)}
         if isinstance(value, float):

@@ -49,7 +49,7 @@ def collect(
 def _needs(store: Store) -> Callable[[Garbage], bool]:
     # Readers first: a run posts a key before it names it, and takes the notice down only afterwards.
     read = Reading.posted(store)
-    pinned, named = _pinned(store), set[str]()
+    pinned, named = set(store.pinned_keys()), set[str]()
     for namespace in store.namespaces():
         names = store.in_namespace(namespace).names
         named.update(key for name in names.all() for key in (names.current(name), names.latest(name)) if key)
@@ -68,10 +68,6 @@ def _needs(store: Store) -> Callable[[Garbage], bool]:
         return garbage.key in kept and garbage.reason != _UNFINISHED and garbage.last.record["event"] != "committed"
 
     return needs
-
-
-def _pinned(store: Store) -> set[str]:
-    return {key for namespace in store.namespaces() for key in store.in_namespace(namespace).names.pins().values()}
 
 
 def _garbage(store: Store, key: str, before: datetime) -> Iterator[Garbage]:
@@ -132,7 +128,7 @@ def drop_children(store: Store, key: str, children: list[Artifact]) -> list[str]
         (store.log(child.key).home / _SURPLUS).create(b"surplus")
 
     def look() -> Callable[[Garbage], bool]:
-        kept = Reading.posted(store) | _pinned(store) | waiting_for(store, key, children).keys()
+        kept = Reading.posted(store) | set(store.pinned_keys()) | waiting_for(store, key, children).keys()
         return lambda garbage: garbage.key in kept
 
     found = [garbage for child in children for garbage in _garbage(store, child.key, datetime.now(UTC))]

@@ -43,7 +43,7 @@ class Output:
 def commit(lease: Lease, output: Output, about: Mapping[str, Any], *, produces: str) -> Artifact:
     """Seals an attempt's folder and commits it. `about` has the step's kind, identity, seed and determinism."""
     lease.folder.mkdir()
-    location, only = _location(output.adopted) if output.adopted else (None, None)
+    location, only = _location(output.adopted, lease.store.root) if output.adopted else (None, None)
     manifest = seal(location or lease.folder, only)
     result = as_json(output.result, "result")
     if not manifest and not result:
@@ -74,7 +74,11 @@ def commit(lease: Lease, output: Output, about: Mapping[str, Any], *, produces: 
     )
 
 
-def _location(files: Files) -> tuple[StorePath, list[str]]:
+def _location(files: Files, store: StorePath) -> tuple[StorePath, list[str]]:
+    for file in files.listing:
+        url = file.path.local.resolve().as_posix() if file.path.is_local else file.path.url
+        if url.startswith(f"{store.local.resolve() if store.is_local else store}/"):
+            raise UserError(f"{file.path} is inside the store, where gc could remove it. Pin its artifact instead.")
     roots = {file.path.url.removesuffix(file.name) for file in files.listing}
     if len(roots) > 1:
         raise UserError(f"Only one folder or file can be adopted, not {files}.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
@@ -14,6 +15,8 @@ from marin_dagster.core.hashing import canonical_json
 
 T = TypeVar("T")
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_MAPPINGS = (dict, MappingProxyType)
+_COLLECTIONS = (list, tuple, set, frozenset)
 
 
 class Link:
@@ -54,26 +57,31 @@ def is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def links_in(value: Any) -> Iterator[Link]:
+def links_in(value: Any) -> list[Link]:
     """Every link in a config value, however deeply nested."""
-    if type(value) in _SCALARS:
-        return
-    if isinstance(value, Link):
-        yield value
-    elif isinstance(value, dict | MappingProxyType):
-        for pair in value.items():
-            yield from links_in(pair)
-    elif isinstance(value, list | tuple | set | frozenset):
-        for item in value:
-            yield from links_in(item)
-    elif is_record(value):
-        yield from links_of(value)
+    found: list[Link] = []
+    _gather([value], found)
+    return found
 
 
-def links_of(record: Any) -> Iterator[Link]:
+def links_of(record: Any) -> list[Link]:
     """Every link in a dataclass's config fields."""
-    for field in config_fields(record):
-        yield from links_in(getattr(record, field.name, None))
+    return links_in([getattr(record, field.name, None) for field in config_fields(record)])
+
+
+def _gather(values: Iterable[Any], found: list[Link]) -> None:
+    # A swarm's configs hold hundreds of thousands of values, so those need no call each.
+    for value in values:
+        if type(value) in _SCALARS:
+            continue
+        if isinstance(value, Link):
+            found.append(value)
+        elif isinstance(value, _MAPPINGS):
+            _gather(itertools.chain.from_iterable(value.items()), found)
+        elif isinstance(value, _COLLECTIONS):
+            _gather(value, found)
+        elif is_record(value):
+            found += links_of(value)
 
 
 def with_fields(record: T, **changes: Any) -> T:
@@ -92,7 +100,7 @@ def replace_links(record: T, replace: Callable[[Link], Any]) -> T:
     changes, needs_validation = {}, False
     for field in config_fields(record):
         value = getattr(record, field.name, None)
-        if links := list(links_in(value)):
+        if links := links_in(value):
             changes[field.name] = _replaced(value, replace)
             needs_validation |= any(link.is_value for link in links)
     if needs_validation:
@@ -103,7 +111,7 @@ def replace_links(record: T, replace: Callable[[Link], Any]) -> T:
 def _replaced(value: Any, replace: Callable[[Link], Any]) -> Any:
     if isinstance(value, Link):
         return replace(value)
-    if isinstance(value, dict | MappingProxyType):
+    if isinstance(value, _MAPPINGS):
         pairs = {_replaced(key, replace): _replaced(item, replace) for key, item in value.items()}
         if not isinstance(value, dict) or type(value) is dict:
             return pairs
@@ -112,7 +120,7 @@ def _replaced(value: Any, replace: Callable[[Link], Any]) -> Any:
         for key, item in pairs.items():
             other[key] = item
         return other
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _COLLECTIONS):
         items = [_replaced(item, replace) for item in value]
         return getattr(type(value), "_make", type(value))(items)
     return replace_links(value, replace) if is_record(value) else value

@@ -15,6 +15,7 @@ from marin_dagster.core.validation import require_number
 
 if TYPE_CHECKING:
     from marin_dagster.core.artifact import Artifact
+    from marin_dagster.core.store import Store
 
 
 @dataclass(frozen=True)
@@ -69,28 +70,67 @@ def _shown(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _journal(artifact: Artifact) -> Journal:
-    return Journal(artifact.store.log(artifact.key).home / "verdicts" / artifact.store.namespace)
+def _journal(store: Store, name: str) -> Journal:
+    """Gates are declared on a step, and equal keys are shared, so verdicts are kept by name."""
+    return Journal(store.root / "verdicts" / store.namespace / name.replace("/", "+"))
+
+
+def _stored(store: Store, name: str, key: str) -> dict[str, Any]:
+    records = (entry.record for entry in _journal(store, name).newest_first())
+    return next((record for record in records if record["key"] == key), {"digest": None, "verdicts": []})
 
 
 def stored_verdicts(artifact: Artifact) -> tuple[Verdict, ...]:
-    """What the gates said when a run in this namespace last used the artifact."""
-    last = _journal(artifact).last()
-    if last is None or last.record["generation"] != artifact.generation:
-        return ()
-    return tuple(Verdict(**verdict) for verdict in last.record["verdicts"])
+    """What the gates said when a run last used the artifact under its name."""
+    return tuple(Verdict(**verdict) for verdict in _stored(artifact.store, artifact.name, artifact.key)["verdicts"])
 
 
-def store_verdicts(artifact: Artifact, verdicts: tuple[Verdict, ...]) -> None:
-    while stored_verdicts(artifact) != verdicts:
-        journal = _journal(artifact)
-        if journal.append(journal.last(), "judged", generation=artifact.generation, verdicts=[*map(asdict, verdicts)]):
-            return
+def store_verdicts(store: Store, name: str, key: str, digest: str | None, verdicts: Sequence[Verdict]) -> None:
+    new, old = [*map(asdict, verdicts)], _stored(store, name, key)
+    if new != old["verdicts"] or (new and digest != old["digest"]):
+        journal = _journal(store, name)
+        while not journal.append(journal.last(), "judged", key=key, digest=digest, verdicts=new):
+            continue
+
+
+def await_verdicts(store: Store, name: str, key: str, gates: Sequence[Gate]) -> None:
+    """A job can commit after its launcher has died. Until a run judges that artifact, its gates count as failed."""
+    waiting = [
+        Verdict(gate.name, False, gate.blocking, None, f"{gate.name} has not been judged; run {name}") for gate in gates
+    ]
+    store_verdicts(store, name, key, None, waiting)
+
+
+def failure_behind(artifact: Artifact, cleared: set[tuple[str, str]]) -> str | None:
+    """A stored, blocking failure on an artifact or on anything that it was built from.
+
+    `cleared` holds the names and keys that are known to have none, and gains those found so now.
+    """
+    store, pending, seen = artifact.store, [(artifact.name, artifact.key, False)], set()
+    while pending:
+        name, key, is_parent = pending.pop()
+        if (name, key) in cleared or (name, key) in seen:
+            continue
+        record = _stored(store, name, key)
+        # A child can be used while its parent is still running, and so before the parent is judged.
+        if record["digest"] or not is_parent:
+            seen.add((name, key))
+            if failure := blocking_failure([Verdict(**verdict) for verdict in record["verdicts"]]):
+                return f"a gate on {name} failed: {failure}"
+        entries = [] if is_parent else [entry.record for entry in store.log(key).entries()]
+        pending += {(name.rpartition("/")[0], one["parent"], True) for one in entries if "parent" in one}
+        inputs = (one for record in entries if "identity" in record for one in record["identity"]["inputs"])
+        pending += {(one["name"], one["key"], False) for one in inputs}
+    cleared |= seen
+    return None
 
 
 def judge(gates: Sequence[Gate], artifact: Artifact) -> tuple[Verdict, ...]:
-    stored = stored_verdicts(artifact) if any(gate.measure for gate in gates) else ()
-    measured = {verdict.measured_by: verdict.value for verdict in stored if verdict.measured_by}
+    measured = {}
+    if any(gate.measure for gate in gates):
+        record = _stored(artifact.store, artifact.name, artifact.key)
+        verdicts = record["verdicts"] if record["digest"] == artifact.digest else []
+        measured = {verdict["measured_by"]: verdict["value"] for verdict in verdicts}
     return tuple(_verdict(gate, artifact, measured) for gate in gates)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from marin_dagster.core.home import home
 from marin_dagster.core.paths import StorePath
 
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False)
 _CHUNK = 8 << 20
 # Below this size, hashing is as quick as a look-up.
 _SMALL = 256 << 10
@@ -19,7 +20,7 @@ _SETTLED_NS = 2_500_000_000
 
 
 def canonical_json(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return _ENCODER.encode(value)
 
 
 def hash_json(value: Any) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin_dagster.core.artifact import Artifact
@@ -13,21 +12,13 @@ if TYPE_CHECKING:
     from marin_dagster.core.store import Store
 
 
-@dataclass(frozen=True)
-class Hold:
-    """Every child of a held key waits until `holder`, at this `version`, has recorded that it has seen it."""
-
-    holder: str
-    version: str
-
-
 class Holds:
-    """One holder's keys, and its records of the children that it is done with."""
+    """One holder's keys. Each child of one waits until the holder, at its latest version, has recorded seeing it."""
 
     def __init__(self, store: Store, holder: str) -> None:
         self._folder = store.root / "holds" / f"{store.namespace}+{holder.replace('/', '+')}"
 
-    def place(self, key: str, version: str) -> None:
+    def place(self, key: str, version: str | None = None) -> None:
         _write(self._folder / "keys" / key, {"version": version})
 
     def release(self, key: str | None = None) -> None:

@@ -108,7 +108,7 @@ class _Encoder:
             raise UserError(f"{step.name}: `{'.'.join(self._path)}` holds {error}.") from None
 
     def value(self, value: Any, *, whole_floats: bool = False) -> Any:
-        return canonical(value, self._other, whole_floats=whole_floats)
+        return canonical(value, self._other, whole_floats=whole_floats, opaque=Link)
 
     def _record(self, record: Any) -> dict[str, Any]:
         cls = type(record)
@@ -129,7 +129,7 @@ class _Encoder:
 
     def _is_default(self, field: dataclasses.Field[Any], value: Any, built_in: bool) -> bool:
         defaults = default_of(field)
-        if not defaults or any(True for _ in links_in(defaults)):
+        if not defaults or links_in(defaults):
             return False
         (default,) = defaults
         if default is None or value is None:

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from marin_dagster.core.artifact import Artifact
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.explain import changed_default, differences
-from marin_dagster.core.fields import Link, links_of, replace_links, with_fields
-from marin_dagster.core.gates import Verdict, blocking_failure, judge, stored_verdicts
+from marin_dagster.core.fields import Link, replace_links, with_fields
+from marin_dagster.core.gates import Verdict, blocking_failure, failure_behind, judge
 from marin_dagster.core.graph import with_ancestors
 from marin_dagster.core.identity import Identifier, Identity
 from marin_dagster.core.references import ChildReference, ResultReference
@@ -89,6 +89,7 @@ class Planner:
         self._settled = dict(settled or {})
         self._identifier = Identifier()
         self.observed: dict[Source, Source] = {}
+        self._cleared: set[tuple[str, str]] = set()
         self._pins: dict[str, str] = {}
         self._forced: dict[str, str] = {}
         """Why, for each lost artifact whose rebuild may give another digest."""
@@ -137,7 +138,7 @@ class Planner:
                     self._forced[step.name] = loss
                     unsettled = True
             if decision.action == "build":
-                self.needed.update(link.name for link in links_of(step) if isinstance(link, Step))
+                self.needed.update(link.name for link in step.links if isinstance(link, Step))
         return unsettled
 
     def _loss(self, decision: Decision) -> str | None:
@@ -163,7 +164,7 @@ class Planner:
 
     def lacks_files(self, step: Step) -> bool:
         """Whether a step that has turned out to be a build needs files that are lost, and so a new plan."""
-        parents = (link.name for link in links_of(step) if isinstance(link, Step))
+        parents = (link.name for link in step.links if isinstance(link, Step))
         return any(self._loss(self.decisions[name]) for name in parents if name not in self.needed)
 
     def settle(self, decision: Decision, artifact: Artifact) -> None:
@@ -197,7 +198,8 @@ class Planner:
             for parent in (self.decisions[parent.name] for parent in step.parents):
                 if parent.action == "blocked":
                     raise _Blocked(f"{parent.name} is pinned" if parent.pinned else parent.reason)
-                _require_passed(parent.name, parent.verdicts)
+                if failure := blocking_failure(parent.verdicts):
+                    raise _Blocked(f"a gate on {parent.name} failed: {failure}")
             for before in step.after:
                 self._artifact_of(before)
             resolved = replace_links(step, self._resolve)
@@ -236,13 +238,17 @@ class Planner:
             return self._child(link)
         if isinstance(link, Stored | Artifact):
             artifact = link.find(self.store) if isinstance(link, Stored) else link
-            _require_passed(artifact.name, stored_verdicts(artifact))
+            if failure := failure_behind(artifact, self._cleared):
+                raise _Blocked(failure)
             return artifact
         if isinstance(link, Source):
-            if link not in self.observed:
-                self.observed[link] = link.observe()
-            return self.observed[link]
+            return self.observe(link)
         return link
+
+    def observe(self, source: Source) -> Source:
+        if source not in self.observed:
+            self.observed[source] = source.observe()
+        return self.observed[source]
 
     def _artifact_of(self, step: Step) -> Artifact:
         artifact = self.decisions[step.name].artifact
@@ -284,8 +290,3 @@ class Planner:
                 dead = log.why_dead(last)
                 reasons.append(f"its last builder stopped: {dead}" if dead else "a job is building it now")
         return "; ".join(reasons) or "it has not been built"
-
-
-def _require_passed(name: str, verdicts: tuple[Verdict, ...]) -> None:
-    if failure := blocking_failure(verdicts):
-        raise _Blocked(f"a gate on {name} failed: {failure}")

@@ -94,11 +94,10 @@ class Step(_Declaration):
         """Holds the inputs that are known so far to `accepts`."""
         for field, wanted in self.accepts.items():
             for link in links_in(getattr(self, field)):
-                if isinstance(link, Step | Artifact) and link.produces != wanted:
-                    hint = f" If it writes that format, declare produces={wanted!r}." * (link.produces == "files")
-                    raise UserError(
-                        f"{self.name}: `{field}` takes {wanted}, but {link.name!r} produces {link.produces}.{hint}"
-                    )
+                if (produces := getattr(link, "produces", wanted)) != wanted:
+                    hint = f" If it writes that format, declare produces={wanted!r}." * (produces == "files")
+                    given = getattr(link, "name", link)
+                    raise UserError(f"{self.name}: `{field}` takes {wanted}, but {given!r} produces {produces}.{hint}")
 
     def check(self) -> None:
         """Raises `UserError` for a bad config. It runs at declaration, or once every reference has its value."""
@@ -112,9 +111,14 @@ class Step(_Declaration):
         return None
 
     @functools.cached_property
+    def links(self) -> tuple[Link, ...]:
+        """The steps, artifacts, references and sources in its config."""
+        return tuple(links_of(self))
+
+    @functools.cached_property
     def parents(self) -> tuple[Step, ...]:
         """The steps whose artifacts or results this one uses, and those that it comes after."""
-        steps = (link.step if isinstance(link, Reference) else link for link in links_of(self))
+        steps = (link.step if isinstance(link, Reference) else link for link in self.links)
         return tuple({step: None for step in (*steps, *self.after) if isinstance(step, Step)})
 
     @property

@@ -6,6 +6,7 @@ import difflib
 import json
 import os
 import uuid
+from collections.abc import Iterable
 
 from marin_dagster.core.artifact import Artifact
 from marin_dagster.core.errors import UserError
@@ -88,6 +89,19 @@ class Store:
 
     def log(self, key: str) -> KeyLog:
         return KeyLog(self.root / f"keys/{key}")
+
+    def pinned_keys(self) -> dict[str, str]:
+        """Each key that is pinned in any namespace, with `namespace:name`."""
+        pins = {namespace: self.in_namespace(namespace).names.pins() for namespace in self.namespaces()}
+        return {key: f"{namespace}:{name}" for namespace, named in pins.items() for name, key in named.items()}
+
+    def start_afresh(self, keys: Iterable[str], reason: str) -> None:
+        """Retires what these keys have, so that they are built again from nothing. A pin on one refuses all."""
+        keys, pinned = list(keys), self.pinned_keys()
+        for key in (key for key in keys if key in pinned):
+            raise UserError(f"It cannot be rebuilt, since it is pinned as {pinned[key]}. Unpin that first.")
+        for key in keys:
+            self.log(key).start_afresh(reason)
 
     def all_keys(self) -> list[str]:
         return [key for key in (self.root / "keys").list() if len(key) == 64]

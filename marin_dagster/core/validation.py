@@ -10,7 +10,7 @@ from marin_dagster.core.errors import UserError
 
 def require_number(setting: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> None:
     """Raises unless `value` is a finite number for which `holds` is true. `wanted` says that in words."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    is_number = type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
     if not (is_number and math.isfinite(value) and holds(value)):
         raise UserError(f"{setting} is {value!r}. Set it to {wanted}.")
 

@@ -10,16 +10,19 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
-from marin_dagster.core import Artifact, Files, Step, Store, Stored, StorePath, UserError
+from marin_dagster.core import Artifact, Files, Source, Step, Store, Stored, StorePath, UserError
 from marin_dagster.core.hashing import hash_json
-from marin_dagster.core.holds import Hold, Holds, run_of
+from marin_dagster.core.holds import Holds, run_of
 from marin_dagster.core.identity import Identifier
 from marin_dagster.core.listing import is_hidden
 from marin_dagster.core.names import check_name
+from marin_dagster.core.notices import Reading
+from marin_dagster.core.planner import Planner
 from marin_dagster.core.validation import require_counts
 from marin_dagster.evals.curve import ScoreCurve
 from marin_dagster.training.folders import Incomplete, inspect_folder
 
+_ANY = Stored("any checkpoint")
 _FOLDER_RUN = "folder"
 _STAGING = re.compile(r"^(tmp|temp)[-_.]|[-_.](tmp|temp|partial|incomplete)([-_.]|$)", re.IGNORECASE)
 
@@ -76,22 +79,30 @@ class CheckpointEvals:
     @cached_property
     def template(self) -> Step:
         """The suite with a stand-in for the checkpoint."""
-        return self.suite(f"{self.name}/any", model=Stored("checkpoint"))
+        return self.suite(f"{self.name}/any", model=_ANY)
 
     @cached_property
-    def hold(self) -> Hold:
-        return Hold(self.name, Identifier().declared_version(self.template)[:16])
+    def _declared(self) -> str:
+        return Identifier().declared_version(self.template)
+
+    def version(self, planner: Planner) -> str:
+        """Of the suite, with the content of its inputs: scores under another version are not this suite's."""
+        parents = {one.name: one.artifact for one in planner.plan(self.template.parents, needed=[])}
+        digests = [getattr(parents[parent.name], "digest", None) for parent in self.template.parents]
+        sources = [planner.observe(link).identity() for link in self.template.links if isinstance(link, Source)]
+        named = [link for link in self.template.links if isinstance(link, Stored) and link != _ANY]
+        return hash_json([self._declared, digests, sources, [link.find(planner.store).digest for link in named]])[:16]
 
     def step_for(self, sighting: Sighting) -> Step:
         return self.suite(f"{self.name}/{sighting.partition}", model=sighting.model)
 
-    def sightings(self, store: Store, note: Callable[[str], None] = lambda _: None) -> list[Sighting]:
+    def sightings(self, store: Store, version: str, note: Callable[[str], None] = lambda _: None) -> list[Sighting]:
         """Oldest first within each run. `note` hears of each folder that is passed over, and why."""
         if not isinstance(self.checkpoints, Step):
             return sorted(self._dropped(StorePath(self.checkpoints), note), key=lambda one: (one.step or 0, one.label))
         holds = Holds(store, self.name)
-        for key in self._named_keys(store):
-            holds.place(key, self.hold.version)
+        for key in {*self._named_keys(store), *holds.held()}:
+            holds.place(key, version)
         return [sighting for key in holds.held() for sighting in self._saved(store, key)]
 
     def _named_keys(self, store: Store) -> list[str]:
@@ -133,35 +144,34 @@ class CheckpointEvals:
             return _FOLDER_RUN
         return next((run_of(store, key) for key in self._named_keys(store)), None)
 
-    def record(self, store: Store, sighting: Sighting, scores: Artifact) -> None:
+    def record(self, store: Store, version: str, sighting: Sighting, scores: Artifact) -> None:
         """Notes that a checkpoint has its scores. From here on retention may remove it."""
         numbers = {key: value for key, value in scores.result.items() if type(value) in (int, float)}
         point = {"checkpoint": sighting.digest, "eval": scores.digest, "step": sighting.step, "tokens": sighting.tokens}
-        Holds(store, self.name).record_seen(
-            sighting.run, sighting.digest, self.hold.version, point={**point, "scores": numbers}
-        )
+        Holds(store, self.name).record_seen(sighting.run, sighting.digest, version, point={**point, "scores": numbers})
 
-    def release_finished(self, store: Store) -> None:
+    def release_finished(self, store: Store, version: str) -> None:
         """Stops watching the runs that the name has left behind, once they have ended and have all their scores."""
         if isinstance(self.checkpoints, Step):
-            holds, named = Holds(store, self.name), self._named_keys(store)
+            # A key that a run has posted may be waiting for a slot.
+            holds, named = Holds(store, self.name), {*self._named_keys(store), *Reading.posted(store)}
             for key in holds.held():
                 log = store.log(key)
                 # A key with no record yet is about to start.
                 if key not in named and log.last() and not log.live_claim():
-                    scored = {one["point"]["checkpoint"] for one in holds.seen(run_of(store, key), self.hold.version)}
+                    scored = {one["point"]["checkpoint"] for one in holds.seen(run_of(store, key), version)}
                     if all(sighting.digest in scored for sighting in self._saved(store, key)):
                         holds.release(key)
 
-    def curve(self, store: Store) -> ScoreCurve | None:
+    def curve(self, store: Store, version: str) -> ScoreCurve | None:
         """Of the newest run. It keeps the points of checkpoints that have since been removed."""
         run = self._current_run(store)
         points: list[dict[str, Any]] = (
-            [one["point"] for one in Holds(store, self.name).seen(run, self.hold.version)] if run else []
+            [one["point"] for one in Holds(store, self.name).seen(run, version)] if run else []
         )
         points.sort(key=lambda point: (point["tokens"] or 0, point["step"] or 0, point["checkpoint"]))
         return ScoreCurve(f"{self.name}/curve", points=points) if points else None
 
     def eval_id(self, sighting: Sighting) -> str:
         """One for each checkpoint digest and suite."""
-        return hash_json([self.name, self.hold.version, sighting.digest])[:32]
+        return hash_json([self.name, self._declared, sighting.digest])[:32]

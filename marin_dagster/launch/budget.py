@@ -1,7 +1,11 @@
 """What a plan is estimated to cost, and the limit above which a run refuses."""
 
+import contextlib
+import json
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from marin_dagster.core import Decision, Step, Store, UserError
 from marin_dagster.core.validation import require_number
@@ -42,6 +46,26 @@ def costs_of(decisions: Iterable[Decision], store: Store, profiles: Mapping[str,
         if cost and not (decision.key and store.log(decision.key).live_claim()):
             costs[decision.name] = cost
     return costs
+
+
+class Spending:
+    """What one run has started so far. With a `file`, the processes of that run share it."""
+
+    def __init__(self, file: Path | None = None) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._costs: dict[str, Cost] = {}
+
+    def add(self, name: str, cost: Cost, budget: "Budget", remedy: str) -> None:
+        """Raises instead if that would pass the budget."""
+        from filelock import FileLock
+
+        with self._lock, FileLock(f"{self._file}.lock") if self._file else contextlib.nullcontext():
+            if self._file and self._file.exists():
+                self._costs = {step: Cost(**one) for step, one in json.loads(self._file.read_text()).items()}
+            budget.require({**self._costs, name: cost}, remedy)
+            self._costs[name] = cost
+            if self._file:
+                self._file.write_text(json.dumps({step: vars(one) for step, one in self._costs.items()}))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,6 +97,7 @@ def _stop_group(group: int, ended: Callable[[], str | None]) -> None:
         return
     for number in (signal.SIGTERM, signal.SIGKILL):
         _signal_group(group, number)
+        _signal_group(group, signal.SIGCONT)
         deadline = time.monotonic() + _GRACE_SECONDS
         while not ended() and time.monotonic() < deadline:
             time.sleep(0.05)

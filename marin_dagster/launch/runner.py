@@ -12,13 +12,12 @@ from dataclasses import dataclass, field, replace
 from marin_dagster.core import Artifact, Decision, Step, Store, UserError
 from marin_dagster.core.builder import keys_used
 from marin_dagster.core.events import Event
-from marin_dagster.core.fields import links_of
-from marin_dagster.core.gates import store_verdicts
-from marin_dagster.core.holds import Hold, Holds, reserve_child
+from marin_dagster.core.gates import await_verdicts, store_verdicts
+from marin_dagster.core.holds import Holds, reserve_child
 from marin_dagster.core.notices import Reading
 from marin_dagster.core.planner import Planner
 from marin_dagster.core.references import ChildReference
-from marin_dagster.launch.budget import Budget, Cost, OverBudget, costs_of
+from marin_dagster.launch.budget import Budget, OverBudget, Spending, cost_of, costs_of
 from marin_dagster.launch.interface import Profile, find_profile
 from marin_dagster.launch.outcome import Outcome, Watcher
 from marin_dagster.launch.supervisor import Interrupt, StepFailed, Supervisor
@@ -37,7 +36,8 @@ class Policy:
     budget: Budget = field(default_factory=Budget)
     over_budget: str = "Raise the budget, or select less."
     """What to tell whoever the budget refuses."""
-    holds: Mapping[str, Iterable[Hold]] = field(default_factory=dict)
+    spending: Spending = field(default_factory=Spending)
+    holds: Mapping[str, Iterable[str]] = field(default_factory=dict)
     """By step: who waits for its children. These are placed before its job starts."""
     reserved: Mapping[str, Iterable[str]] = field(default_factory=dict)
     """By step: the labels of children that other steps take as inputs."""
@@ -45,7 +45,7 @@ class Policy:
 
 def reserved_children(steps: Iterable[Step]) -> dict[str, set[str]]:
     reserved: dict[str, set[str]] = {}
-    for link in (link for step in steps for link in links_of(step) if isinstance(link, ChildReference)):
+    for link in (link for step in steps for link in step.links if isinstance(link, ChildReference)):
         reserved.setdefault(link.step.name, set()).add(link.label)
     return reserved
 
@@ -75,7 +75,7 @@ def record(outcome: Outcome) -> None:
     """Points the step's name at its artifact, and stores what its gates said."""
     if artifact := outcome.artifact:
         artifact.store.names.move(outcome.step.name, artifact.key)
-        store_verdicts(artifact, outcome.verdicts)
+        store_verdicts(artifact.store, outcome.step.name, artifact.key, artifact.digest, outcome.verdicts)
 
 
 class Runner:
@@ -95,7 +95,6 @@ class Runner:
         self._ready: list[Step] = []
         self._reserved: dict[str, set[str]] = {}
         self._pending: set[str] = set()
-        self._spent: dict[str, Cost] = {}
 
     def run(self, steps: Iterable[Step], *, needed: list[str] | None = None) -> list[Outcome]:
         """An outcome for each step and ancestor, parents first. A failure stops only the steps below it."""
@@ -152,16 +151,10 @@ class Runner:
         try:
             while self._reading.protect(_keys(decision := self._planner.decide_again(step))):
                 pass
-            # A step whose size came from an upstream result was not priced by the plan.
-            spent = self._spent | costs_of([decision], self._store, self._policy.profiles)
-            self._policy.budget.require(spent, self._policy.over_budget)
-            self._spent = spent
         except UserError as error:
             if self._inline:
                 raise
-            self._finish(
-                Outcome(step, "failed", str(error), cause="budget" if type(error) is OverBudget else "invalid")
-            )
+            self._finish(Outcome(step, "failed", str(error), cause="invalid"))
             return
         if decision.action != "build":
             self._finish(Outcome.of(decision))
@@ -184,7 +177,8 @@ class Runner:
         except StepFailed as error:
             outcome = Outcome(decision.step, "failed", str(error), traceback=error.traceback, cause=error.cause)
         except UserError as error:
-            outcome = Outcome(decision.step, "failed", str(error), cause="invalid")
+            cause = "budget" if isinstance(error, OverBudget) else "invalid"
+            outcome = Outcome(decision.step, "failed", str(error), cause=cause)
         except Exception as error:
             outcome = Outcome(decision.step, "failed", f"{type(error).__name__}: {error}", cause="launcher")
         self._calls.put(lambda: self._finish(outcome))
@@ -194,17 +188,24 @@ class Runner:
         # Looked up again, since another run may have replaced the damaged generation by now.
         if (present := self._store.get(decision.key)) and (problems := present.damage()):
             present.retire(f"damaged: {problems[0]}")
-        for hold in self._policy.holds.get(decision.name, ()):
-            Holds(self._store, hold.holder).place(decision.key, hold.version)
+        for holder in self._policy.holds.get(decision.name, ()):
+            Holds(self._store, holder).place(decision.key)
         for label in {*self._policy.reserved.get(decision.name, ()), *self._reserved.get(decision.name, ())}:
             reserve_child(self._store, decision.key, label)
+        await_verdicts(self._store, decision.name, decision.key, decision.step.gates)
         profile = find_profile(self._policy.profiles, decision.step)
         supervisor = Supervisor(decision, self._store, profile, emit, self._interrupt)
-        artifact, built = supervisor.run(inline=self._inline)
+        artifact, built = supervisor.run(lambda: self._spend(decision), inline=self._inline)
         if not built:
             return Outcome(decision.step, "reused", "another run built it meanwhile", artifact)
         warning = self._store.log(artifact.key).second_digest() if artifact.generation > 1 else None
         return Outcome(decision.step, "built", decision.reason, artifact, warning=warning)
+
+    def _spend(self, decision: Decision) -> None:
+        """The plan could not price a size that came from a result, nor a live job that has since ended unfinished."""
+        policy = self._policy
+        if policy.budget != Budget() and (cost := cost_of(decision.resolved or decision.step, policy.profiles)):
+            policy.spending.add(decision.name, cost, policy.budget, policy.over_budget)
 
     def _finish(self, outcome: Outcome) -> None:
         name = outcome.step.name

@@ -19,6 +19,7 @@ from marin_dagster.launch.slots import Slots
 
 # How long the store may be unreachable before a launcher gives up following. The job carries on regardless.
 _OUTAGE_SECONDS = 600.0
+_LEASES_OF_PATIENCE = 7
 
 
 class StepFailed(UserError):
@@ -57,9 +58,13 @@ class Supervisor:
         self._events: EventReader | None = None
         self._failures = 0
         self._seen = 0
+        self._last_alive = time.monotonic()
+        # Its own job may be silent only because the machine slept, or the store was out of reach.
+        self._patience = _LEASES_OF_PATIENCE * store.lease_seconds
 
-    def run(self, *, inline: bool = False) -> tuple[Artifact, bool]:
+    def run(self, before_launch: Callable[[], None], *, inline: bool = False) -> tuple[Artifact, bool]:
         """The artifact, and whether this run built it rather than another that was under way."""
+        self._before_launch = before_launch
         started = reached = time.monotonic()
         slowest = 0.5 if self._store.root.is_local else 2.0
         while True:
@@ -105,6 +110,7 @@ class Supervisor:
         return None
 
     def _start(self, inline: bool) -> tuple[Artifact, bool] | None:
+        self._before_launch()
         spec = JobSpec(self._step, self._identity, self._store)
         if inline:
             artifact = attempt(self._step, self._identity, self._store, spec.claim(), Hooks(on_progress=self._emit))
@@ -140,7 +146,9 @@ class Supervisor:
         if last.number == claim.number:
             if ending and self._is_own(claim):
                 self._log.fail(claim, "died", ending)
-            elif (reason := self._log.why_dead(claim)) and not self._is_own(claim):
+            elif not (reason := self._log.why_dead(claim)):
+                self._last_alive = time.monotonic()
+            elif not self._is_own(claim) or time.monotonic() - self._last_alive > self._patience:
                 self._log.fail(claim, "died", f"The job stopped: {reason}.")
             return None
         end = self._log.read(claim.number + 1)

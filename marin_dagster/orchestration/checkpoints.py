@@ -80,7 +80,9 @@ def _evaluate(context: dg.OpExecutionContext, lab: Lab, watch: CheckpointEvals, 
     planner = Planner(store)
     watcher = OpWatcher(context, lab, Reporter(lab, planner, context.instance, context.run.run_id))
     try:
-        sighting = next((one for one in watch.sightings(store) if one.partition == partition), None)
+        sighting = next(
+            (one for one in watch.sightings(store, watch.version(planner)) if one.partition == partition), None
+        )
         if sighting is None:
             raise UserError(f"The checkpoint {partition} is no longer there, or has changed.")
         with watcher:
@@ -88,7 +90,7 @@ def _evaluate(context: dg.OpExecutionContext, lab: Lab, watch: CheckpointEvals, 
     except UserError as error:
         raise dg.Failure(str(error), allow_retries=False) from None
     if scores := outcomes[-1].artifact:
-        watch.record(store, sighting, scores)
+        watch.record(store, watch.version(planner), sighting, scores)
         context.log_event(_scores_event(watch, sighting, outcomes[-1]))
     raise_on_failure(outcomes)
 
@@ -111,14 +113,16 @@ class _Tick:
     def result(self) -> dg.SensorResult:
         watch, store = self._watch, self._store
         close_dead_runs(self._instance)
-        sightings = watch.sightings(store, self._notes.append)
+        planner = Planner(store)
+        version = watch.version(planner)
+        sightings = watch.sightings(store, version, self._notes.append)
         # Equal checkpoints have equal scores, so the first of each digest stands for all.
         firsts = list({one.digest: one for one in reversed(sightings)}.values())[::-1]
         steps = {one.digest: watch.step_for(one) for one in firsts}
-        decisions = {one.name: one for one in Planner(store).plan(steps.values(), needed=[])}
+        decisions = {one.name: one for one in planner.plan(steps.values(), needed=[])}
         for sighting in sightings:
             if scores := decisions[steps[sighting.digest].name].artifact:
-                watch.record(store, sighting, scores)
+                watch.record(store, version, sighting, scores)
 
         announced = partition_versions(self._instance, asset_key(f"{watch.name}/checkpoints"))
         shown = partition_versions(self._instance, asset_key(f"{watch.name}/scores"))
@@ -126,8 +130,11 @@ class _Tick:
             if sighting.partition not in announced:
                 self._announce(sighting)
             self._advance(sighting, decisions[steps[sighting.digest].name], shown.get(sighting.partition))
-        watch.release_finished(store)
-        self._draw_curve()
+        watch.release_finished(store, version)
+        try:
+            self._draw_curve(version)
+        except UserError as error:
+            self._notes.insert(0, str(error))
 
         known = set(self._instance.get_dynamic_partitions(str(self._partitions.name)))
         new = [one.partition for one in firsts if one.partition not in known]
@@ -162,7 +169,7 @@ class _Tick:
         else:
             self._requests.append(
                 dg.RunRequest(
-                    run_key=f"{eval_id}-{len(runs) + 1}",
+                    run_key=f"{eval_id}-after-{runs[0].run_id[:8]}" if runs else eval_id,
                     run_config={"ops": {self._op_name: {"config": {"checkpoint": sighting.partition}}}},
                     tags={_EVAL: eval_id, "checkpoint": sighting.partition[-63:]},
                 )
@@ -182,8 +189,8 @@ class _Tick:
             f"it failed {failures} times. Re-execute its run to try again" if failures > self._watch.retries else None
         )
 
-    def _draw_curve(self) -> None:
-        if curve := self._watch.curve(self._store):
+    def _draw_curve(self, version: str) -> None:
+        if curve := self._watch.curve(self._store, version):
             (outcome,) = run([curve], self._store, inline=True)
             assert outcome.artifact
             tags = version_tags(outcome.artifact.digest)

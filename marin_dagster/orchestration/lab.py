@@ -10,9 +10,7 @@ import dagster as dg
 
 from marin_dagster.canaries import Canary
 from marin_dagster.core import Partitioned, Source, Step, UserError
-from marin_dagster.core.fields import links_of
 from marin_dagster.core.graph import with_ancestors
-from marin_dagster.core.holds import Hold
 from marin_dagster.core.identity import Identifier
 from marin_dagster.evals import CheckpointEvals
 from marin_dagster.launch import Budget
@@ -79,7 +77,7 @@ class Lab:
         """The name of each outside input's asset."""
         taken = set(self.steps)
         for step in self.steps.values():
-            for source in (link for link in links_of(step) if isinstance(link, Source) and link not in self.sources):
+            for source in (link for link in step.links if isinstance(link, Source) and link not in self.sources):
                 self.sources[source] = unique(f"sources/{step.name}", taken)
         self._refuse_clashes(taken)
         self._reserved = reserved_children(self.steps.values())
@@ -109,7 +107,7 @@ class Lab:
         return [name for name in dict.fromkeys(names) if name != step.name]
 
     def sources_of(self, step: Step) -> list[Source]:
-        links = (link for one in self.covered_by(step) for link in links_of(one))
+        links = (link for one in self.covered_by(step) for link in one.links)
         return list({link: None for link in links if isinstance(link, Source) and link in self.sources})
 
     def check_names(self, step: Step) -> dict[str, str]:
@@ -118,10 +116,10 @@ class Lab:
         return {gate.name: unique(identifier(gate.name), taken) for gate in step.gates}
 
     def policy(self, *, automated: bool = False, over_budget: bool = False) -> Policy:
-        holds: dict[str, list[Hold]] = {}
+        holds: dict[str, list[str]] = {}
         for watch in self.watches:
             if isinstance(watch.checkpoints, Step):
-                holds.setdefault(watch.checkpoints.name, []).append(watch.hold)
+                holds.setdefault(watch.checkpoints.name, []).append(watch.name)
         if automated:
             limits = [vars(budget) for budget in (self.compute.budget, self.compute.automation_budget)]
             tightest = {

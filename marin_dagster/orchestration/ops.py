@@ -1,18 +1,23 @@
 """What every op that launches jobs shares: its run's budget, its tie to that run, and its reports to Dagster."""
 
+import json
 import multiprocessing
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import dagster as dg
 
 from marin_dagster.core.events import Event
 from marin_dagster.core.planner import SETTLED
+from marin_dagster.core.process import Process
 from marin_dagster.launch import Outcome, Watcher
+from marin_dagster.launch.budget import Spending
 from marin_dagster.launch.runner import Policy
 from marin_dagster.orchestration.invocation import Invocation
 from marin_dagster.orchestration.lab import Lab, asset_key
@@ -20,6 +25,8 @@ from marin_dagster.orchestration.reporting import Reporter
 
 Context = dg.AssetExecutionContext | dg.OpExecutionContext
 OVER_BUDGET = "marin/over_budget"
+WORKER = ".dagster/marin_worker"
+"""A hidden tag: the run's id, and the process that runs its ops."""
 _AUTOMATION_TAGS = (
     "dagster/sensor_name", "dagster/schedule_name", "dagster/auto_materialize", "dagster/from_automation_condition",
 )  # fmt: skip
@@ -29,13 +36,20 @@ _STATUS_SECONDS = 2.0
 def run_policy(context: Context, lab: Lab) -> Policy:
     tags, invocation = context.run.tags, Invocation.inherited()
     over_budget = invocation.over_budget if invocation else tags.get(OVER_BUDGET, "").lower() in ("true", "1", "yes")
-    return lab.policy(automated=any(tag in tags for tag in _AUTOMATION_TAGS), over_budget=over_budget)
+    policy = lab.policy(automated=any(tag in tags for tag in _AUTOMATION_TAGS), over_budget=over_budget)
+    return replace(
+        policy, spending=Spending(Path(context.instance.storage_directory(), context.run.run_id, "spent.json"))
+    )
+
+
+def _is_forked_op() -> bool:
+    return multiprocessing.current_process().name.startswith("ForkServer")
 
 
 def end_with_the_run() -> None:
     """Has this op's process end, leaving its jobs running, if the run's own process is killed."""
     parent = multiprocessing.parent_process()
-    if parent is None or not multiprocessing.current_process().name.startswith("ForkServer"):
+    if parent is None or not _is_forked_op():
         return
 
     def watch() -> None:
@@ -67,6 +81,9 @@ class OpWatcher(Watcher):
         self._progress_due: dict[str, float] = {}
 
     def __enter__(self) -> Self:
+        if not _is_forked_op():
+            run_id = self._context.run.run_id
+            self._context.instance.add_run_tags(run_id, {WORKER: json.dumps([run_id, *Process.current()])})
         return self
 
     def __exit__(self, *_: object) -> None:

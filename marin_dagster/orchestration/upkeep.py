@@ -1,5 +1,6 @@
 """Keeps Dagster's picture true between runs: it observes outside data, and closes runs whose process has died."""
 
+import json
 import re
 import warnings
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from marin_dagster.canaries.running import settle_lapse
 from marin_dagster.core import Source, UserError
 from marin_dagster.core.hashing import hash_json
 from marin_dagster.core.home import home
+from marin_dagster.core.process import Process
 from marin_dagster.orchestration.canaries import verdict_event
 from marin_dagster.orchestration.lab import Lab, asset_key, identifier
+from marin_dagster.orchestration.ops import WORKER
 from marin_dagster.orchestration.reporting import is_news, observation
 
 _INTERVAL_SECONDS = 60
-_WORKER = re.compile(r"(?:process for run|parent process|steps in process) \(pid: (\d+)\)")
+_ANNOUNCEMENT = re.compile(r"(?:process for run|parent process|steps in process) \(pid: (\d+)\)")
 _UNFINISHED = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
 
 
@@ -77,25 +80,27 @@ def _observations(lab: Lab, instance: dg.DagsterInstance, warn: Callable[[str], 
 
 
 def close_dead_runs(instance: dg.DagsterInstance) -> None:
-    """Dagster would show a killed run as started for ever, and count it against its limit on runs.
-
-    Only an instance of our own is known to have all its runs on this machine.
-    """
-    if not Path(instance.root_directory).is_relative_to(home()):
-        return
+    """Dagster would show a killed run as started for ever, and count it against its limit on runs."""
     for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED)):
-        records = instance.get_records_for_run(run.run_id, of_type=dg.DagsterEventType.ENGINE_EVENT, limit=10).records
-        entries = [record.event_log_entry for record in records]
-        announced = [(int(pid[1]), one.timestamp) for one in entries if (pid := _WORKER.search(one.message))]
-        if not announced or _is_running(*announced[0]):
-            continue
-        # It may have finished by itself just now.
-        if (latest := instance.get_run_by_id(run.run_id)) and latest.status == dg.DagsterRunStatus.CANCELING:
-            instance.report_run_canceled(latest)
-        elif latest and not latest.is_finished:
-            instance.report_run_failed(
-                latest, "Its process died. Any job that it started goes on, and can be attached to."
-            )
+        # It is read again, since it may have finished by itself just now.
+        if _is_dead(instance, run) and (latest := instance.get_run_by_id(run.run_id)) and not latest.is_finished:
+            if latest.status == dg.DagsterRunStatus.CANCELING:
+                instance.report_run_canceled(latest)
+            else:
+                instance.report_run_failed(latest, "Its process died. Its jobs go on, and a new run attaches to them.")
+
+
+def _is_dead(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    run_id, *worker = json.loads(run.tags.get(WORKER, "[null]"))
+    if run_id == run.run_id:
+        return Process(*worker).is_alive() is False
+    # Dagster announces a bare process id. Only in an instance of our own is that known to be on this machine.
+    if not Path(instance.root_directory).is_relative_to(home()):
+        return False
+    records = instance.get_records_for_run(run.run_id, of_type=dg.DagsterEventType.ENGINE_EVENT, limit=10).records
+    entries = [record.event_log_entry for record in records]
+    announced = [(int(pid[1]), one.timestamp) for one in entries if (pid := _ANNOUNCEMENT.search(one.message))]
+    return bool(announced) and not _is_running(*announced[0])
 
 
 def _is_running(pid: int, announced: float) -> bool:

@@ -63,3 +63,20 @@ def test_after_waits_for_another_steps_gates_without_changing_the_key(store):
     assert statuses(main(1), store) == ["built", "skipped"]
     assert statuses(main(9), store) == ["reused", "built"]
     assert statuses(write("main", text="m"), store) == ["reused"]
+
+
+def test_a_stored_failure_covers_what_was_built_from_it_and_no_other_name_clears_it(store):
+    statuses(graph(), store)
+    statuses(graph(Gate("length", at_least=6)), store)
+    assert statuses(write("the-same-key"), store) == ["reused"]
+    assert actions(plan([join("x", parts=[Stored("last")])], store)) == {"x": "blocked"}
+
+
+def test_an_artifact_whose_launcher_died_before_judging_it_is_not_taken_as_passed(store, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("marin_dagster.launch.runner.record", lambda outcome: 1 / 0)
+        statuses(graph(Gate("length", at_least=1)), store)
+    user = join("x", parts=[Stored("first")])
+    assert "has not been judged" in plan([user], store)[0].reason
+    statuses(graph(Gate("length", at_least=1)), store)
+    assert plan([user], store)[0].action != "blocked"

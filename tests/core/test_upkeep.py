@@ -179,3 +179,16 @@ def test_changing_one_of_many_members_rebuilds_it_and_what_follows_and_nothing_e
     run([fit()], store, inline=True)
     built = [outcome.step.name for outcome in run([fit(110)], store, inline=True) if outcome.status == "built"]
     assert built == ["swarm/110", "swarm", "fit"]
+
+
+def test_nobody_can_retire_a_key_that_is_pinned_in_any_namespace(store):
+    artifact = inline(write("x"), store)
+    store.names.pin("x", artifact.key)
+    with pytest.raises(UserError, match="pinned as default:x"):
+        store.in_namespace("bob").start_afresh([artifact.key], "asked")
+    assert store.find("x").generation == 1
+
+
+def test_files_that_gc_could_remove_cannot_be_adopted(store):
+    with pytest.raises(UserError, match="inside the store"):
+        inline(md.adopt("kept", inline(write("x"), store).path, "files"), store)

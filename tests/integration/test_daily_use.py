@@ -101,7 +101,7 @@ def test_terminating_a_run_in_the_browser_stops_its_job_and_leaves_it_resumable(
     )
     ui.start()
     page.goto(f"{ui.url}/assets/slow")
-    page.get_by_test_id("materialize-button").click()
+    page.get_by_text("Materialize", exact=True).click()
     (job,) = ui.wait_for(lambda: pids(gate))
     with open_instance(store) as instance:
         page.goto(f"{ui.url}/runs/{instance.get_runs()[0].run_id}")

@@ -54,3 +54,24 @@ def test_a_cost_that_comes_from_a_result_is_held_to_the_budget_once_known(store)
     step = Costly("a", flops=write("size").result("length").map(lambda n: n * 1e18))
     size, costly = md.run([step], store, budget=Budget(flops=1e18))
     assert (size.status, costly.cause) == ("built", "budget")
+
+
+class CostlyGated(Costly):
+    gate: str = md.placement("")
+
+    def build(self, ctx):
+        gated._function(ctx, gate=self.gate)
+
+
+def test_a_run_that_attached_for_free_does_not_start_the_job_again_over_its_budget(store, gate):
+    step, watcher = CostlyGated("big", flops=1e21, gate=str(gate)), Recorder()
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(md.run, [step], store)
+            (job,) = wait_for(lambda: pids(gate))
+            attached = pool.submit(md.run, [step], store, budget=Budget(flops=1), watcher=watcher)
+            wait_for(lambda: watcher.saw("attempt", attached=True))
+            os.kill(job, signal.SIGKILL)
+            assert attached.result()[0].cause == "budget"
+        finally:
+            (gate / "open").touch()

@@ -116,6 +116,13 @@ def test_the_budget_covers_the_whole_run_and_automation_cannot_override_it(store
     assert set(materialize(defs, instance, tags={"marin/over_budget": "true"})) == {"cheap", "a", "b"}
 
 
+def test_sizes_that_come_from_a_result_share_the_runs_budget(store, instance):
+    size = write("fit").result("length").map(lambda n: n * 1e9)
+    defs = define(store, *(Costly(name, flops=size, salt=name) for name in "abc"), budget=Budget(flops=6e9))
+    assert "budget is 6e+09" in failure(defs, instance)
+    assert sum(store.lookup(name) is not None for name in "abc") == 1
+
+
 def test_members_are_partitions_with_digests_of_their_own(store, instance):
     def swarm(second):
         base = write("base")

@@ -1,5 +1,6 @@
 """The checkpoint sensor's decisions, tick by tick. tests/integration runs it under a real daemon."""
 
+import functools
 import json
 import shutil
 
@@ -98,6 +99,25 @@ def test_a_run_that_the_name_has_left_is_still_evaluated_but_an_equal_digest_is_
     assert daemon.launch(daemon.tick()) == [True] * 3
     assert daemon.tick() == []
     assert curve(store) == [(100, 1.0), (200, 0.25)]
+
+
+@md.step
+def score_on(ctx, model, data):
+    return {"loss": float(data.listing[0].path.read_text())}
+
+
+def test_changed_eval_data_is_another_suite_whose_checkpoints_wait_again(store, instance, tmp_path):
+    (tmp_path / "data").write_text("1")
+    suite = functools.partial(score_on, data=md.Files(tmp_path / "data"))
+    daemon = Daemon(store, instance, trainer("model", weights=[1, 2, 3], keep=1), suite)
+    daemon.train()
+    daemon.launch(daemon.tick())
+    (tmp_path / "data").write_text("50")
+    requests = daemon.tick()
+    assert not [garbage for garbage in collect(store) if garbage.name.startswith("model")]
+    assert daemon.launch(requests[:2]) == [True, True]
+    daemon.tick()
+    assert curve(store) == [(100, 50.0), (200, 50.0)]
 
 
 def test_a_failing_eval_is_retried_a_bounded_number_of_times(store, instance):
