@@ -35,22 +35,23 @@ def sweep(size):
     return ends
 
 
-def seconds_to_plan(size, store):
-    targets = sweep(size)
-    run(targets, store, inline=True)
-    timings = []
-    for _ in range(3):
-        started = time.perf_counter()
-        decisions = plan(targets, Store(store.root))
-        timings.append(time.perf_counter() - started)
-        if [decision.action for decision in decisions] != ["reuse"] * size:
-            raise SystemExit("The plan did not reuse every step.")
-    return statistics.median(timings)
+def seconds_to_plan(size, targets, store):
+    started = time.perf_counter()
+    decisions = plan(targets, Store(store.root))
+    seconds = time.perf_counter() - started
+    if [decision.action for decision in decisions] != ["reuse"] * size:
+        raise SystemExit("The plan did not reuse every step.")
+    return seconds
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        small, large = (seconds_to_plan(size, Store(f"{folder}/{size}")) for size in (2500, 25000))
+        labs = [(size, sweep(size), Store(f"{folder}/{size}")) for size in (2500, 25000)]
+        for _, targets, store in labs:
+            run(targets, store, inline=True)
+        # In turns, so that a slow minute on the machine falls on both.
+        rounds = [[seconds_to_plan(*lab) for lab in labs] for _ in range(5)]
+    small, large = map(statistics.median, zip(*rounds, strict=True))
     emit({"tenfold_cost": large / small}, {"seconds_2500": small, "seconds_25000": large}, [])
 
 

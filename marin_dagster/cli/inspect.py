@@ -35,7 +35,7 @@ def ls(args: argparse.Namespace, reply: Reply) -> None:
         table([["NAME", "KIND", "DIGEST", "SIZE", "BUILT (UTC)", ""], *rows])
         + f"\n{len(rows)} artifacts, {size(total)} in the store."
         if rows
-        else f"No artifacts in {store.root} (namespace {store.namespace}).",
+        else f"No artifact matches {args.pattern!r} in {store.root} (namespace {store.namespace}).",
     )
 
 

@@ -53,7 +53,8 @@ def open_lab(args: argparse.Namespace, file: Path | None) -> tuple[Lab, Store]:
         os.environ[STORE_FLAG] = Store(args.store).root.url
     if args.namespace:
         os.environ[NAMESPACE_FLAG] = args.namespace
-    lab = load_lab((file or Path("definitions.py")).expanduser().resolve())
+    file = (file or Path()).expanduser().resolve()
+    lab = load_lab(file / "definitions.py" if file.is_dir() else file)
     return lab, lab.store.open()
 
 
@@ -205,7 +206,9 @@ def _run_inline(lab: Lab, store: Store, targets: list[Step], args: argparse.Name
 
     try:
         with ConsoleWatcher(bars=False) as watcher:
-            return Runner(Planner(store), lab.policy(over_budget=args.over_budget), watcher, inline=True).run(targets)
+            return Runner(
+                Planner(store), lab.policy(over_budget=args.over_budget), watcher, inline=True, debug=args.pdb
+            ).run(targets)
     except Exception as error:
         if not args.pdb:
             raise

@@ -1,6 +1,7 @@
 """For commands that declare a step of their own: they build it into the store like any other."""
 
 import re
+from difflib import get_close_matches
 from pathlib import Path
 
 from marin_dagster.core import Artifact, Step, Store, UserError
@@ -28,15 +29,13 @@ def artifact_or_location(text: str, store: Store) -> Artifact | str:
         return artifact
     if "://" in text or Path(text).exists() or text.startswith((".", "/", "~")):
         return text
-    # A hub id is owner/name. Anything else is a mistyped name, which must not be looked for on the network.
-    owner, slash, _ = text.partition("/")
-    is_ours = store.exists() and any(name.partition("/")[0] == owner for name in store.names.all())
-    if slash and not is_ours:
-        return text
-    try:
+    # What looks like one of the store's own names is a slip, and must not be looked for on the network.
+    names = store.names.all() if store.exists() else []
+    if text.partition("/")[0] in {name.partition("/")[0] for name in names} or get_close_matches(
+        text, names, cutoff=0.8
+    ):
         return store.find(text)
-    except UserError as error:
-        raise UserError(f"{error} No path has that name either, and a hub id is written owner/name.") from None
+    return text
 
 
 def name_part(text: str) -> str:

@@ -38,6 +38,8 @@ def quickstart(args: argparse.Namespace, reply: Reply) -> int:
         for name, baseline in sorted(unigram.result.items(), key=lambda item: (item[0] == "bpb/macro", item[0]))
         if name.startswith("bpb/")
     }
+    if behind := [domain for domain, pair in bits.items() if pair["model"] >= pair["unigram"]]:
+        print(f"The model does not beat the unigram on {', '.join(behind)}. It needs more text.", file=sys.stderr)
     accuracy = scores.result["held_out_continuation/acc"]
     page, ui = (report.path / REPORT_FILE).url, _ui_command(args)
     rows = [[domain, f"{pair['model']:.3f}", f"{pair['unigram']:.3f}"] for domain, pair in bits.items()]

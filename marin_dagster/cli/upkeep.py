@@ -1,4 +1,4 @@
-"""Commands that look after a store: verify, gc, pin, unpin, forget, adopt and logs."""
+"""Commands that look after a store: verify, gc, pin, unpin, forget, restore, adopt and logs."""
 
 import argparse
 import time
@@ -13,7 +13,7 @@ from marin_dagster.cli.command import Reply, add_command, days, positive, store_
 from marin_dagster.cli.inspect import show_artifact
 from marin_dagster.cli.oneoff import build_one
 from marin_dagster.cli.text import describe_progress, printable, size, table
-from marin_dagster.core import UserError
+from marin_dagster.core import Artifact, UserError
 from marin_dagster.core.collect import collect
 from marin_dagster.core.events import EventReader
 from marin_dagster.core.holds import Holds
@@ -32,7 +32,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--delete", action="store_true", help="remove the files; without it, only list them")
     parser.add_argument("--older-than", type=days, default=0.0, metavar="DAYS", help="spare anything newer")
 
-    for name, handler in (("pin", pin), ("unpin", unpin), ("forget", forget)):
+    for name, handler in (("pin", pin), ("unpin", unpin), ("forget", forget), ("restore", restore)):
         add_command(commands, name, handler).add_argument("name", metavar="NAME")
 
     parser = add_command(commands, "adopt", adopt)
@@ -124,6 +124,21 @@ def forget(args: argparse.Namespace, reply: Reply) -> None:
     reply({"name": args.name}, f"Forgot {args.name}. Its files stay until `marin-dagster gc --delete`.")
 
 
+def restore(args: argparse.Namespace, reply: Reply) -> None:
+    """Bring back the artifact that a rebuild retired, after that rebuild has failed or been cancelled."""
+    store = store_of(args)
+    check_name(args.name)
+    log = store.log(key := store.names.current(args.name) or store.find(args.name).key)
+    with Reading(store) as reading:
+        reading.protect([key])
+        commit = log.commits()[-1]
+        if problems := Artifact(store, key, commit, args.name).damage():
+            raise UserError(f"{args.name} cannot be restored: {problems[0]}.")
+        if not log.restore(commit):
+            raise UserError(f"{args.name} has an artifact, or a job that is building one. There is nothing to restore.")
+    show_artifact(store.find(args.name), reply, briefly=True)
+
+
 def adopt(args: argparse.Namespace, reply: Reply) -> None:
     """Register existing data or a checkpoint as an artifact, without copying it."""
     produces = args.produces or adoption.guess_produces(args.location)
@@ -136,9 +151,9 @@ def adopt(args: argparse.Namespace, reply: Reply) -> None:
 
 def logs(args: argparse.Namespace, reply: Reply) -> int:
     """Print a job's log and progress, and follow it until it ends. Exits 1 if the job failed."""
-    store = store_of(args)
-    check_name(args.name)
-    log = store.log(store.names.latest(args.name) or store.find(args.name).key)
+    store, name = store_of(args).split(args.name)
+    check_name(name)
+    log = store.log(store.names.latest(name) or store.find(name).key)
     numbers = [attempt["attempt"] for attempt in log.attempts()]
     if (number := args.attempt or numbers[-1]) not in numbers:
         raise UserError(f"{args.name} has the attempts {', '.join(map(str, numbers))}, not {number}.")
@@ -159,5 +174,7 @@ def logs(args: argparse.Namespace, reply: Reply) -> int:
             break
         time.sleep(0.5 if store.root.is_local else 2)
     closing = f"Attempt {number}: {attempt['outcome']}. {attempt.get('error', '')}".strip()
+    claim = log.read(number).record
+    closing += " It ran inline, so what it printed went to that terminal." * (claim.get("launcher") == claim["builder"])
     reply({**attempt, "events": events}, printable(closing))
     return 0 if attempt["outcome"] in ("committed", "running") else 1

@@ -94,7 +94,10 @@ def _run(
         "compute": step.compute,
     }
     with tempfile.TemporaryDirectory(prefix="marin-dagster-", ignore_cleanup_errors=True) as scratch:
-        output = with_ordered_fields(step).build(Context(lease, about, Path(scratch), report))
+        try:
+            output = with_ordered_fields(step).build(Context(lease, about, Path(scratch), report))
+        except SystemExit as error:
+            raise RuntimeError(f"The step exited with status {error.code or 0} before it had finished.") from error
     for source in (link for link in links if isinstance(link, Source)):
         source.check_unchanged()
     sys.stdout.flush()
@@ -126,6 +129,7 @@ def _require_whole(artifact: Artifact) -> None:
     if problems := [COLLECTED] if collected else artifact.damage():
         is_child = "parent" in log.read(artifact.entry.number - 1).record
         again = f"run {artifact.name.rpartition('/')[0]} --rebuild" if is_child else f"run {artifact.name}"
+        again = f"adopt {artifact.name} {artifact.path}" if artifact.is_adopted else again
         raise UserError(
             f"Its input {artifact.name} is damaged: {problems[0]}. Restore the files, or `marin-dagster {again}`."
         )
@@ -136,6 +140,4 @@ def _describe(error: BaseException) -> tuple[str, str]:
         return "invalid", redact(str(error))
     if isinstance(error, KeyboardInterrupt):
         return "cancelled", "It was cancelled."
-    if isinstance(error, SystemExit):
-        return "error", f"The step exited with status {error.code or 0} before it had finished."
     return "error", redact(f"{type(error).__name__}: {error}")

@@ -82,7 +82,9 @@ def _garbage(store: Store, key: str, before: datetime) -> Iterator[Garbage]:
         if not (files := (store.root / claim.record["folder"]).files()):
             continue
         finished = end is not None and end.record["event"] == "committed"
-        is_current = finished and end is entries[-1]
+        is_current = (
+            finished and "digest" in entries[-1].record and entries[-1].record["folder"] == claim.record["folder"]
+        )
         reason = "no name points at it" if is_current else "a retired generation" if finished else _UNFINISHED
         size = sum(info.size for info in files.values())
         yield Garbage(claim.record["name"], key, claim.record["folder"], size, reason, entries[-1], is_current)

@@ -1,6 +1,6 @@
 """A key's log: claimed, failed, committed and retired records, in numbered order.
 
-Only a `claimed` record can be followed by `committed`, and both the commit and a takeover of that claim need the
+A builder commits in the record after its claim, and both that commit and a takeover of that claim need the
 number after it. So a builder that lost its lease cannot commit.
 """
 
@@ -85,7 +85,24 @@ class KeyLog(Journal):
 
     def lineage(self) -> int:
         """How often the key was started afresh. Children are resumed from only within one lineage."""
-        return sum(entry.record["event"] == "retired" and entry.record["afresh"] for entry in self.entries())
+        entries = self.entries()
+        if entries and "restored_lineage" in entries[-1].record:
+            return entries[-1].record["restored_lineage"]
+        return _lineage(entries)
+
+    def restore(self, commit: Entry) -> bool:
+        """Makes a retired generation the key's artifact again. False if the key has one, or a live builder."""
+        while (last := self.last()) and last.record["event"] != "committed":
+            if last.record["event"] != "claimed":
+                lineage = commit.record.get("restored_lineage", _lineage(self.entries()[: commit.number]))
+                record = {name: value for name, value in commit.record.items() if name != "event"}
+                if self.append(last, "committed", **{**record, "restored_lineage": lineage}):
+                    return True
+            elif dead := self.why_dead(last):
+                self.fail(last, "died", f"The builder stopped: {dead}.")
+            else:
+                break
+        return False
 
     def attempts(self) -> list[dict[str, Any]]:
         """Each claim with its outcome, oldest first."""
@@ -108,3 +125,7 @@ class KeyLog(Journal):
                 }
             )
         return attempts
+
+
+def _lineage(entries: list[Entry]) -> int:
+    return sum(entry.record["event"] == "retired" and entry.record["afresh"] for entry in entries)

@@ -51,7 +51,7 @@ class Lease:
                 name=name,
                 namespace=store.namespace,
                 folder=_unused_folder(store, name, key, last.number + 1 if last else 1),
-                generation=1 + sum(entry.record["event"] == "committed" for entry in entries),
+                generation=1 + max((one.record["generation"] for one in entries if "digest" in one.record), default=0),
                 builder=Process.current()._asdict(),
                 lease_seconds=store.lease_seconds,
                 **details,

@@ -55,7 +55,7 @@ class _Waiting(Exception):
 
 
 class _Blocked(Exception):
-    """A blocking gate above the step has failed."""
+    """A blocking gate above the step has failed, or an input will never exist."""
 
 
 def plan(steps: Iterable[Step], store: Store | None = None) -> list[Decision]:
@@ -265,9 +265,9 @@ class Planner:
                 return Artifact(self.store, key, commit, reference.name)
             if parent.artifact:
                 labels = [child.name.rpartition("/")[2] for child in parent.artifact.children()]
-                raise UserError(
+                raise _Blocked(
                     f"{parent.name} finished without committing {reference.label!r}. "
-                    f"It has {', '.join(labels) or 'no children'}."
+                    f"It has {', '.join(labels) or 'no children'}"
                 )
         raise _Waiting(reference.name)
 

@@ -93,7 +93,15 @@ class Step(_Declaration):
     def check_inputs(self) -> None:
         """Holds the inputs that are known so far to `accepts`."""
         for field, wanted in self.accepts.items():
-            for link in links_in(getattr(self, field)):
+            value = getattr(self, field)
+            for text in (
+                one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, str)
+            ):
+                raise UserError(
+                    f"{self.name}: `{field}` takes a step that produces {wanted}, not the string {text!r}. "
+                    f"For an artifact of that name, pass Stored({text!r})."
+                )
+            for link in links_in(value):
                 if (produces := getattr(link, "produces", wanted)) != wanted:
                     hint = f" If it writes that format, declare produces={wanted!r}." * (produces == "files")
                     given = getattr(link, "name", link)

@@ -133,11 +133,16 @@ class Store:
         lineages = range(self.log(key).lineage() + 1 if labels else 0)
         return [_child_key(key, lineage, label) for lineage in lineages for label in labels]
 
+    def split(self, name: str) -> tuple[Store, str]:
+        """The namespace that `name` or `namespace:name` is in, and the bare name."""
+        namespace, _, bare = name.rpartition(":")
+        return (self.in_namespace(namespace), bare) if is_name(namespace) and "/" not in namespace else (self, name)
+
     def lookup(self, name: str) -> Artifact | None:
         """The artifact under `name`, `name/child` or `namespace:name`."""
-        namespace, colon, bare = name.rpartition(":")
-        if colon:
-            return self.in_namespace(namespace).lookup(bare) if is_name(namespace) else None
+        store, name = self.split(name)
+        if store is not self:
+            return store.lookup(name)
         if not is_name(name):
             return None
         if key := self.names.pinned(name) or self.names.current(name):
@@ -155,7 +160,9 @@ class Store:
             last = attempts[-1]
             state = "was retired" if last["outcome"] == "committed" else f"is {last['outcome']}"
             state = f"failed: {last['error']}" if "error" in last else state
-            raise UserError(f"{name!r} has no artifact. Its last attempt {state}")
+            earlier = any(attempt["outcome"] == "committed" for attempt in attempts)
+            hint = f"\n`marin-dagster restore {name}` brings back its earlier one, if the files remain." * earlier
+            raise UserError(f"{name!r} has no artifact. Its last attempt {state}{hint}")
         close = difflib.get_close_matches(name, self.names.all(), n=3)
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`marin-dagster ls` lists the names."
         raise UserError(f"Nothing is named {name!r} in {self.root} (namespace {self.namespace}). {hint}")

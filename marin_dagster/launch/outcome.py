@@ -1,11 +1,14 @@
 """What a run reports: an outcome for each step, and calls on a watcher as it goes."""
 
 from dataclasses import dataclass
+from traceback import format_exception
 from typing import Literal
 
-from marin_dagster.core import Artifact, Decision, Step
+from marin_dagster.core import Artifact, Decision, Step, UserError
 from marin_dagster.core.events import Event
 from marin_dagster.core.gates import Verdict, blocking_failure
+from marin_dagster.launch.budget import OverBudget
+from marin_dagster.launch.supervisor import StepFailed
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,15 @@ class Outcome:
         """For a decision that needs no job: a hit, or a step below a failed gate."""
         status: Literal["reused", "skipped"] = "reused" if decision.action == "reuse" else "skipped"
         return cls(decision.step, status, decision.reason, decision.artifact, decision.verdicts)
+
+    @classmethod
+    def of_error(cls, step: Step, error: Exception, *, inline: bool) -> "Outcome":
+        if isinstance(error, StepFailed):
+            return cls(step, "failed", str(error), traceback=error.traceback, cause=error.cause)
+        if isinstance(error, UserError):
+            return cls(step, "failed", str(error), cause="budget" if isinstance(error, OverBudget) else "invalid")
+        trace, cause = ("".join(format_exception(error)), "error") if inline else (None, "launcher")
+        return cls(step, "failed", f"{type(error).__name__}: {error}", traceback=trace, cause=cause)
 
     @property
     def error(self) -> str | None:

@@ -17,7 +17,7 @@ from marin_dagster.core.holds import Holds, reserve_child
 from marin_dagster.core.notices import Reading
 from marin_dagster.core.planner import Planner
 from marin_dagster.core.references import ChildReference
-from marin_dagster.launch.budget import Budget, OverBudget, Spending, cost_of, costs_of
+from marin_dagster.launch.budget import Budget, Spending, cost_of, costs_of
 from marin_dagster.launch.interface import Profile, find_profile
 from marin_dagster.launch.outcome import Outcome, Watcher
 from marin_dagster.launch.supervisor import Interrupt, StepFailed, Supervisor
@@ -80,11 +80,18 @@ def record(outcome: Outcome) -> None:
 
 class Runner:
     def __init__(
-        self, planner: Planner, policy: Policy, watcher: Watcher | None = None, *, inline: bool = False
+        self,
+        planner: Planner,
+        policy: Policy,
+        watcher: Watcher | None = None,
+        *,
+        inline: bool = False,
+        debug: bool = False,
     ) -> None:
-        """`inline` builds in this process, one step at a time, and lets a step's exception through to a debugger."""
+        """`inline` builds in this process, one step at a time. `debug` then lets a step's exception through."""
         self._planner, self._store = planner, planner.store
         self._policy, self._watcher, self._inline = policy, watcher or Watcher(), inline
+        self._debug = inline and debug
         self._reading = Reading(planner.store)
         self._interrupt = Interrupt()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -152,7 +159,7 @@ class Runner:
             while self._reading.protect(_keys(decision := self._planner.decide_again(step))):
                 pass
         except UserError as error:
-            if self._inline:
+            if self._debug:
                 raise
             self._finish(Outcome(step, "failed", str(error), cause="invalid"))
             return
@@ -163,7 +170,7 @@ class Runner:
             return  # It stays without an outcome, for the next plan.
         self._watcher.started(step.name, decision.reason)
         if self._inline:
-            self._finish(self._build(decision, lambda event: self._watcher.event(step.name, event)))
+            self._finish(self._try(decision, lambda event: self._watcher.event(step.name, event)))
         else:
             self._threads[step.name] = threading.Thread(target=self._build_aside, args=(decision,), daemon=True)
             self._threads[step.name].start()
@@ -172,16 +179,16 @@ class Runner:
         def emit(event: Event) -> None:
             self._calls.put(lambda: self._watcher.event(decision.name, event))
 
-        try:
-            outcome = self._build(decision, emit)
-        except StepFailed as error:
-            outcome = Outcome(decision.step, "failed", str(error), traceback=error.traceback, cause=error.cause)
-        except UserError as error:
-            cause = "budget" if isinstance(error, OverBudget) else "invalid"
-            outcome = Outcome(decision.step, "failed", str(error), cause=cause)
-        except Exception as error:
-            outcome = Outcome(decision.step, "failed", f"{type(error).__name__}: {error}", cause="launcher")
+        outcome = self._try(decision, emit)
         self._calls.put(lambda: self._finish(outcome))
+
+    def _try(self, decision: Decision, emit: Callable[[Event], None]) -> Outcome:
+        try:
+            return self._build(decision, emit)
+        except Exception as error:
+            if self._debug:
+                raise
+            return Outcome.of_error(decision.step, error, inline=self._inline)
 
     def _build(self, decision: Decision, emit: Callable[[Event], None]) -> Outcome:
         assert decision.key
@@ -238,9 +245,12 @@ def run(
     inline: bool = False,
     watcher: Watcher | None = None,
 ) -> list[Outcome]:
-    """Builds whatever `steps` and their ancestors lack, without Dagster. Failures are among the outcomes."""
+    """Builds whatever `steps` and their ancestors lack, without Dagster. Failures are among the outcomes.
+
+    `inline` builds in this process instead, and a step's exception then reaches the caller or a debugger.
+    """
     policy = Policy(profiles=profiles or {}, budget=budget or Budget())
-    return Runner(Planner(store or Store()), policy, watcher, inline=inline).run(steps)
+    return Runner(Planner(store or Store()), policy, watcher, inline=inline, debug=inline).run(steps)
 
 
 def build(

@@ -105,7 +105,8 @@ class Follower:
     def _materialized(self, event: dg.DagsterEvent) -> None:
         shown = _values(event.materialization.metadata)
         step, log = self._lab.steps[shown["name"]], self._store.log(shown["key"])
-        artifact = Artifact(self._store, shown["key"], log.commits()[shown["generation"] - 1], step.name)
+        commit = next(one for one in reversed(log.commits()) if one.record["generation"] == shown["generation"])
+        artifact = Artifact(self._store, shown["key"], commit, step.name)
         verdicts = stored_verdicts(artifact)
         self._finish(Outcome(step, shown["status"], shown["reason"], artifact, verdicts, warning=shown.get("WARNING")))
 

@@ -45,6 +45,29 @@ def test_pin_budget_gates_and_gc_from_the_command_line(shell, store):
     assert shell.json("verify", "--rebuild") == {"checked": 3, "problems": [], "rebuilt": ["top"]}
 
 
+def test_a_failed_rebuild_can_be_undone_and_inline_failures_are_reported_like_any(shell, store):
+    (shell.folder / "definitions.py").write_text(
+        "import os, sys\nfrom marin_dagster import *\n"
+        "@step\n"
+        "def make(ctx):\n"
+        "    with ctx.child('c') as child:\n"
+        "        child.commit(Output(result={'random': os.urandom(8).hex()}))\n"
+        "    (ctx.out / 'f').write_bytes(os.urandom(8))\n"
+        "    if 'BOOM' in os.environ: sys.exit(0)\n"
+        "x = make('x')\n"
+    )
+    shell.text("run", "--inline")
+    good, child = store.find("x"), store.find("x/c")
+    shell.env["BOOM"] = "1"
+    assert shell.json("run", "x", "--rebuild", "--inline", status=1)["failed"] == ["x"]
+    shell.text("gc", "--delete")
+    assert "marin-dagster restore x" in shell.error("show", "x")
+    assert shell.json("restore", "x")["digest"] == good.digest
+    shell.text("gc", "--delete")
+    assert (store.find("x").damage(), store.find("x/c").digest) == ([], child.digest)
+    assert shell.json("run", "--inline")["reused"] == ["x"]
+
+
 def test_a_killed_run_keeps_no_slot_and_is_closed_and_logs_follows_its_job(shell, store, gate):
     declare(shell, f"last = gated('slow', gate={str(gate)!r})")
     run = shell.start("run")

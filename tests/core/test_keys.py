@@ -109,6 +109,8 @@ def test_bad_names_are_refused(name):
 def test_an_input_of_the_wrong_sort_is_refused_at_declaration():
     with pytest.raises(UserError, match="`documents` takes documents, but 'a' produces files"):
         md.Holdout("h", documents=write("a"), part="train")
+    with pytest.raises(UserError, match=r"pass Stored\('a'\)"):
+        md.Holdout("h", documents="a", part="train")
 
 
 def test_bad_step_functions_are_explained():

@@ -149,8 +149,8 @@ def test_a_child_is_an_input(store, tmp_path):
     assert built(join("user", parts=[parent.child("early")]), store) == ["parent", "user"]
     assert (store.find("user").path / "text.txt").read_text() == "early"
     assert [artifact.name for artifact in store.artifacts()] == ["parent", "parent/early", "user"]
-    with pytest.raises(UserError, match=r"without committing 'late'\. It has early"):
-        plan([join("user", parts=[parent.child("late")])], store)
+    late = plan([join("user", parts=[parent.child("late")])], store)[-1]
+    assert (late.action, late.reason) == ("blocked", "parent finished without committing 'late'. It has early")
 
 
 def test_two_steps_share_a_name_only_if_they_are_the_same(store):
