@@ -1,6 +1,6 @@
 """This lab's experiments. Each step listed here becomes an asset, and so does each of its ancestors."""
 
-from marin_dagster import nightly_canaries
+from marin_dagster import Canary, Step, nightly_canaries
 from marin_dagster.quickstart import quickstart
 
-DECLARATIONS = [quickstart(), *nightly_canaries(["cpu"])]
+DECLARATIONS: list[Step | Canary] = [quickstart(), *nightly_canaries(["cpu"])]
