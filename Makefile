@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer was not found. Name one: make PYTHON=/path/to/python"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev,gcs]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev,embeddings,filters,gcs]'
 	touch $@
 
 quickstart: $(INSTALLED)
@@ -38,4 +38,4 @@ bench: $(INSTALLED)
 # Rewrites the pins for every supported Python. vLLM gets an environment of its own, so it is left out.
 constraints: $(INSTALLED)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra dev --extra gcs pyproject.toml -o constraints.txt
+		--extra dev --extra embeddings --extra filters --extra gcs pyproject.toml -o constraints.txt

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from marin_dagster.core import Context, Files, Output, Step
+from marin_dagster.data import Ingest
 
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeioué"]
 _WORDS = 400
@@ -30,15 +31,12 @@ class CanaryText(Step):
     documents: int = 1500
 
     def build(self, ctx: Context) -> Output:
-        from marin_dagster.data.ingest import ingest
-        from marin_dagster.data.readers import ReadOptions
-
         file = ctx.scratch / "text.jsonl.gz"
         with gzip.open(file, "wt", encoding="utf-8") as lines:
             for number in range(int(self.documents)):
                 original = number - 1 if number % _COPY_EVERY == 1 else number
                 lines.write(json.dumps({"id": number, "text": " ".join(_words(original))}) + "\n")
-        return ingest(ctx, Files(file).listing, ReadOptions(), workers=1)
+        return Ingest(self.name, source=Files(file).open()).build(ctx)
 
 
 def _draw(*seed: object) -> bytes:

@@ -74,6 +74,8 @@ def _attempt(step: Step, identity: Identity, lease: Lease, hooks: Hooks) -> Arti
         lease.fail(*_describe(error), traceback=redact("".join(traceback.format_exception(error))))
         raise
     store.names.move(step.name, key)
+    with contextlib.suppress(OSError):
+        store.work_folder(key).remove()
     return artifact
 
 
@@ -98,8 +100,13 @@ def _run(
             output = with_ordered_fields(step).build(Context(lease, about, Path(scratch), report))
         except SystemExit as error:
             raise RuntimeError(f"The step exited with status {error.code or 0} before it had finished.") from error
-    for source in (link for link in links if isinstance(link, Source)):
-        source.check_unchanged()
+    try:
+        for source in (link for link in links if isinstance(link, Source)):
+            source.check_unchanged()
+    except UserError:
+        # Finished parts may hold the changed data, and must not be resumed from once it has changed back.
+        lease.store.work_folder(lease.key).remove()
+        raise
     sys.stdout.flush()
     if isinstance(output, Output):
         return output, about

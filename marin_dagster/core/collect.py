@@ -14,6 +14,7 @@ from marin_dagster.core.store import Store
 
 COLLECTED = "its files were collected"
 _SURPLUS = "surplus"
+_WORK = "finished parts of a build that nothing will resume"
 _UNFINISHED = "an attempt that did not finish"
 # A sweep makes readers of its keys wait, so it takes only this many at a time.
 _SWEEP = 200
@@ -73,6 +74,10 @@ def _needs(store: Store) -> Callable[[Garbage], bool]:
 def _garbage(store: Store, key: str, before: datetime) -> Iterator[Garbage]:
     log = store.log(key)
     entries = log.entries()
+    last = entries[-1] if entries and not log.live_claim() else None
+    if last and datetime.fromisoformat(last.record["time"]) <= before and (work := store.work_folder(key).files()):
+        size = sum(info.size for info in work.values())
+        yield Garbage(entries[0].record["name"], key, f"work/{key}", size, _WORK, last, False)
     for claim, end in zip(entries, [*entries[1:], None], strict=False):
         if claim.record["event"] != "claimed" or (end is None and not log.why_dead(claim)):
             continue

@@ -104,6 +104,9 @@ class Context:
         """This attempt's own, empty folder. It may be on an object store."""
         self.scratch = scratch
         """A local folder that is removed when the attempt ends."""
+        self.work = lease.store.work_folder(lease.key) / str(lease.log.lineage())
+        """A folder in the store that attempts at this key share, for finished parts. It goes with the commit."""
+        self.attempt = lease.claim.number
         self.out.mkdir()
 
     def input(self, value: Any) -> Artifact:

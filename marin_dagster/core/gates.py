@@ -32,6 +32,8 @@ class Gate:
     equals: str | float | None = None
     measure: Callable[[Artifact], Any] | None = None
     blocking: bool = True
+    explained_by: str | None = None
+    """Another figure of the artifact, to be quoted in the verdict."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.search(r"[A-Za-z0-9]", self.name):
@@ -135,9 +137,8 @@ def judge(gates: Sequence[Gate], artifact: Artifact) -> tuple[Verdict, ...]:
 
 
 def _verdict(gate: Gate, artifact: Artifact, measured: dict[str, Any]) -> Verdict:
-    code = None
+    code, figures = None, {**artifact.metrics, **artifact.result}
     if gate.measure is None:
-        figures = {**artifact.metrics, **artifact.result}
         if gate.name not in figures:
             message = f"{gate.name} is not among its figures ({', '.join(figures) or 'it has none'})"
             return Verdict(gate.name, False, gate.blocking, None, message)
@@ -150,6 +151,8 @@ def _verdict(gate: Gate, artifact: Artifact, measured: dict[str, Any]) -> Verdic
             message = f"{gate.name} could not be measured: {type(error).__name__}: {error}"
             return Verdict(gate.name, False, gate.blocking, None, message)
     message = f"{gate.name} is {_shown(value)}, and must be {gate.condition}"
+    if gate.explained_by and figures.get(gate.explained_by) is not None:
+        message += f" ({gate.explained_by} is {figures[gate.explained_by]!r})"
     return Verdict(gate.name, gate.holds(value), gate.blocking, value, message, code)
 
 

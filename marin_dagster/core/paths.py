@@ -261,6 +261,14 @@ class StorePath:
                     found[path[len(self.path) + 1 :]] = FileInfo.of_object(info)
         return dict(sorted(found.items()))
 
+    def copy_to(self, target: StorePath) -> None:
+        """Gives a file that will not change a second path in the same store, without reading it."""
+        if not self.is_local:
+            self.fs.cp_file(self.path, target.path)
+            return
+        target.parent.mkdir()
+        os.link(self.path, target.path)
+
     def upload(self, source: str | os.PathLike[str]) -> None:
         """Copies a local file, or a folder's files, to this path."""
         source = Path(source)

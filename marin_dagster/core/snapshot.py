@@ -24,14 +24,20 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 class _Finder:
     def __init__(self, texts: Mapping[str, str]) -> None:
-        self._texts = texts
+        self.texts = texts
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is None or spec.origin is None or spec.origin not in self._texts:
+        if spec is None or spec.origin is None or spec.origin not in self.texts:
             return None
-        spec.loader = _Loader(name, spec.origin, self._texts[spec.origin])
+        spec.loader = _Loader(name, spec.origin, self.texts[spec.origin])
         return spec
+
+
+def planned_texts() -> dict[str, str]:
+    """The texts that imports use now, for a process that this one starts."""
+    finders = [finder for finder in reversed(sys.meta_path) if isinstance(finder, _Finder)]
+    return {name: text for finder in finders for name, text in finder.texts.items()}
 
 
 @contextlib.contextmanager

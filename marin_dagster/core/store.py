@@ -103,6 +103,9 @@ class Store:
         for key in keys:
             self.log(key).start_afresh(reason)
 
+    def work_folder(self, key: str) -> StorePath:
+        return self.root / f"work/{key}"
+
     def all_keys(self) -> list[str]:
         return [key for key in (self.root / "keys").list() if len(key) == 64]
 

@@ -1,13 +1,17 @@
 """From files to training batches: documents, tokenizers, token caches and the mixture loader."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from marin_dagster.data.document_steps import ExactDedup, Holdout, Ingest
+from marin_dagster.data.dedup.steps import ExactDedup
+from marin_dagster.data.holdout_steps import Holdout
+from marin_dagster.data.ingest_steps import Ingest
 from marin_dagster.data.machine_text import machine_corpus
 from marin_dagster.data.token_steps import Tokenize, Tokenizer
 
 if TYPE_CHECKING:
-    from marin_dagster.data.documents import read_documents, write_documents
+    from marin_dagster.data.document_writer import write_documents
+    from marin_dagster.data.documents import read_documents
 
 __all__ = [
     "ExactDedup",
@@ -23,8 +27,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These need pyarrow, which declaring steps does not."""
-    if name in ("read_documents", "write_documents"):
-        from marin_dagster.data import documents
-
-        return getattr(documents, name)
+    if module := {"read_documents": "documents", "write_documents": "document_writer"}.get(name):
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -63,7 +63,7 @@ class TokenCache:
 
     def documents(self) -> Iterator[dict[str, Any]]:
         """Streams `id`, `source_id`, `bytes`, `text` (decoded) and `tokens` (a list, with BOS and EOS)."""
-        from marin_dagster.data.documents import row_groups  # Training needs no pyarrow.
+        from marin_dagster.data.tables import row_groups  # Training needs no pyarrow.
 
         position, opening = 0, int(self.bos_id is not None)
         for part in self._parts:

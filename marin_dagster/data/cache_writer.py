@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from marin_dagster.core import Artifact, Context, Output, StorePath, UserError
-from marin_dagster.data.documents import Shard, integer_array, row_hash, shards
+from marin_dagster.data.documents import Piece, pieces
+from marin_dagster.data.tables import number_array, row_hash
 from marin_dagster.data.tokenizer import TextTokenizer
 
 _INDEX = pa.schema(
@@ -35,12 +36,12 @@ def write_cache(ctx: Context, documents: Artifact, tokenizer_artifact: Artifact,
             counts[:] += np.bincount(tokens, minlength=len(counts))
             ctx.progress(int(counts[tokenizer.eos_id]), documents.result["documents"], unit="documents")
 
-    def write(numbered: tuple[int, Shard]) -> tuple[dict[str, Any], bytearray]:
+    def write(numbered: tuple[int, Piece]) -> tuple[dict[str, Any], bytearray]:
         return _write_shard(numbered[1], ctx.out, f"part-{numbered[0]:06d}", tokenizer, dtype, count)
 
     content, entries = hashlib.sha256(tokenizer.digest.encode()), []
     with ThreadPoolExecutor(workers) as pool:
-        for entry, row_hashes in pool.map(write, enumerate(shards(documents))):
+        for entry, row_hashes in pool.map(write, enumerate(pieces(documents, 1 << 40))):
             entries.append(entry)
             content.update(row_hashes)
 
@@ -64,7 +65,7 @@ def write_cache(ctx: Context, documents: Artifact, tokenizer_artifact: Artifact,
 
 
 def _write_shard(
-    source: Shard,
+    source: Piece,
     out: StorePath,
     part: str,
     tokenizer: TextTokenizer,
@@ -80,7 +81,7 @@ def _write_shard(
         (out / f"index/{part}.parquet").open("wb") as index_file,
         pq.ParquetWriter(index_file, _INDEX, compression="zstd") as index,
     ):
-        for table in source(["id", "source_id", "text"]):
+        for table in source.read(["id", "source_id", "text"]):
             ids, source_ids, texts = (table[name].to_pylist() for name in ("id", "source_id", "text"))
             rows = [np.array([*opening, *row, tokenizer.eos_id], dtype) for row in tokenizer.encode_batch(texts)]
             tokens = np.concatenate(rows, dtype=dtype)
@@ -88,7 +89,7 @@ def _write_shard(
             token_file.write(tokens.tobytes())
 
             sizes = [len(text.encode()) for text in texts]
-            columns = [table["id"], table["source_id"], integer_array([*map(len, rows)]), integer_array(sizes)]
+            columns = [table["id"], table["source_id"], number_array([*map(len, rows)]), number_array(sizes)]
             index.write_table(pa.Table.from_arrays(columns, schema=_INDEX))
             for id_, source_id, size, row in zip(ids, source_ids, sizes, rows, strict=True):
                 row_hashes += row_hash(id_.encode(), source_id.encode(), b"%d" % size, row.tobytes())

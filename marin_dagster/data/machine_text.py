@@ -29,23 +29,24 @@ class MachineText(Step):
     domain: Literal["code", "docstrings", "packages"]
 
     def build(self, ctx: Context) -> Output:
-        from marin_dagster.data.documents import Row, dataset_output, kept, write_rows
+        from marin_dagster.data.document_writer import dataset_output, write_rows
+        from marin_dagster.data.rows import Removed, Row, new_row
 
         extract = {"code": _code, "docstrings": _docstrings, "packages": _description}[self.domain]
 
-        def rows() -> Iterator[Row | str]:
+        def rows() -> Iterator[Row | Removed]:
             for done, file in enumerate(self.source.listing, 1):
                 try:
                     text = extract(file.path.read_bytes())
                 except (SyntaxError, ValueError):
                     # Nobody chose these files, so one that is broken is counted instead of stopping the quickstart.
-                    yield "unreadable"
+                    yield Removed(Row("", file.name, "", "{}", ""), "unreadable")
                     continue
                 for number, piece in enumerate(split_text([text], _DOCUMENT_BYTES), 1):
-                    yield kept(piece, f"{file.name}#{number}")
+                    yield new_row(piece, f"{file.name}#{number}")
                 ctx.progress(done, len(self.source.listing), unit="files")
 
-        output = dataset_output([write_rows(ctx.out, rows())])
+        output = dataset_output(ctx, [write_rows(ctx.out, rows())])
         if output.result["documents"] == 0:
             raise UserError(f"This Python installation has no text for {ctx.name}. Pass your own with --data DIR.")
         return output

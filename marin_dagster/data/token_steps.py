@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from marin_dagster.core import Context, Files, HubFiles, Input, Output, Step, UserError, placement
 from marin_dagster.core.validation import require_counts
-from marin_dagster.data.document_steps import as_inputs, require_inputs
+from marin_dagster.data.stages.steps import as_inputs, require_inputs
 
 # All that is read from a model folder, so weights beside them are neither hashed nor downloaded.
 TOKENIZER_FILES = (

@@ -13,7 +13,7 @@ from types import FrameType
 
 from marin_dagster.core import UserError
 from marin_dagster.core.builder import Hooks, attempt
-from marin_dagster.launch.transport import unpacked
+from marin_dagster.core.transport import unpacked
 
 _MOST_PER_READ = 4 << 20
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from marin_dagster.core.events import redact
 from marin_dagster.core.process import Process
+from marin_dagster.core.transport import pack
 from marin_dagster.launch.interface import Job, JobSpec, Launcher, Profile
-from marin_dagster.launch.transport import pack
 
 # Libraries that would otherwise report usage or probe for a cloud. The user's own settings win.
 QUIET = {
@@ -54,7 +54,7 @@ class _Started(Job):
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed when the job has ended
         self._ending: str | None = None
         with tempfile.TemporaryFile() as stdin:
-            stdin.write(pack(spec))
+            stdin.write(pack(spec, spec.identity.texts, spec.step.name))
             stdin.seek(0)
             self._process = subprocess.Popen(
                 # -P keeps the working directory from shadowing modules. The name is there for `ps`.

@@ -55,10 +55,11 @@ def tokenizer_folder(tmp_path):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    """Once called, a few short documents fill a row group and a few row groups fill a shard."""
+    """Once called, a few short documents fill a row group and a few row groups fill a shard or a part. Build inline."""
 
     def shrink():
-        monkeypatch.setattr("marin_dagster.data.documents.ROW_GROUP_BYTES", 300)
-        monkeypatch.setattr("marin_dagster.data.documents.SHARD_BYTES", 900)
+        monkeypatch.setattr("marin_dagster.data.document_writer.ROW_GROUP_BYTES", 300)
+        monkeypatch.setattr("marin_dagster.data.document_writer.SHARD_BYTES", 900)
+        monkeypatch.setattr("marin_dagster.data.stages.parts.LEAST_PART_BYTES", 1000)
 
     return shrink

@@ -11,9 +11,13 @@ import pytest
 import xxhash
 
 from marin_dagster.core import Input, Step, Store, UserError
-from marin_dagster.data import ExactDedup, Holdout, Ingest
-from marin_dagster.data.documents import Written, dataset_output, read_documents, shards, write_documents
+from marin_dagster.data import ExactDedup, Holdout, Ingest, read_documents, write_documents
+from marin_dagster.data.tables import table_files
 from marin_dagster.launch import build as build_in
+
+
+def shards(artifact):
+    return table_files(artifact, "documents")
 
 
 def column(artifact, name="text"):
@@ -67,18 +71,20 @@ def test_the_digest_is_of_the_rows_and_covers_every_field(build, tmp_path):
     assert len(same | changed | {digest("reversed.jsonl", records[::-1])}) == 5
 
 
-def test_the_digest_ignores_workers_and_shard_size(dataset, texts, tmp_path, small_shards):
+def test_the_digest_ignores_workers_and_shard_size(dataset, texts, tmp_path, small_shards, monkeypatch):
     step = dataset(texts, files=6)
     one = build_in(step, Store(tmp_path / "one"), inline=True)
-    three = build_in(replace(step, workers=3), Store(tmp_path / "three"), inline=False)
+    monkeypatch.setattr("marin_dagster.data.ingest.LEAST_TASK_BYTES", 1500)
+    three = build_in(replace(step, workers=3), Store(tmp_path / "three"), inline=True)
     small_shards()
     small = build_in(step, Store(tmp_path / "small"), inline=True)
-    assert len(shards(one)) == 1 < len(shards(three)) < len(shards(small))
+    assert 1 == len(shards(one)) < len(shards(three)) < len(shards(small))
     assert one.digest == three.digest == small.digest
     assert column(three) == column(small) == texts
 
 
-def test_a_bad_file_in_a_worker_fails_the_step(build, tmp_path):
+def test_a_bad_file_in_a_worker_fails_the_step(build, tmp_path, monkeypatch):
+    monkeypatch.setattr("marin_dagster.data.ingest.LEAST_TASK_BYTES", 1)
     (tmp_path / "a.jsonl").write_text('{"text": "whole"}\n')
     (tmp_path / "b.jsonl").write_text('{"text": "a"}\n{"te')
     with pytest.raises(UserError, match=r"b\.jsonl, line 2: invalid JSON"):
@@ -127,14 +133,12 @@ def test_a_labs_own_step_writes_the_same_format(build, tmp_path):
         build(KeepLong("none", documents=raw, at_least=9))
 
 
-def test_a_sample_cannot_leave_its_code_block():
-    preview = dataset_output([Written(documents=1, samples=[("a", "```\n<script>\n````")])]).preview
-    assert preview.endswith("\n\n`````text\n[a]\n```\n<script>\n````\n`````")
+def test_a_sample_cannot_leave_its_code_block(build, dataset):
+    preview = build(dataset(["```\n<script>\n````"])).preview
+    assert preview.endswith("\n\n`````text\n[d0]\n```\n<script>\n````\n`````")
 
 
-@pytest.mark.parametrize("ids_per_pass", [2, 1000])
-def test_exact_dedup_keeps_the_first_across_inputs(build, dataset, monkeypatch, ids_per_pass):
-    monkeypatch.setattr("marin_dagster.data.exact_dedup.IDS_PER_PASS", ids_per_pass)
+def test_exact_dedup_keeps_the_first_across_inputs(build, dataset):
     artifact = build(ExactDedup("dedup", inputs=[dataset(["b", "a", "b"]), dataset(["a", "a ", "c", "c"])]))
     assert column(artifact) == ["b", "a", "a ", "c"]
     assert column(artifact, "source_id") == ["d0", "d1", "d1", "d2"]

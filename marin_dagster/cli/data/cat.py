@@ -1,0 +1,43 @@
+"""`data cat`."""
+
+import argparse
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from marin_dagster.cli.command import Reply, add_command, positive, store_of
+from marin_dagster.core import Artifact, UserError
+from marin_dagster.core.notices import Reading
+
+
+def register(commands: Any) -> None:
+    parser = add_command(commands, "cat", cat)
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("--limit", type=positive, metavar="N")
+
+
+def cat(args: argparse.Namespace, reply: Reply) -> None:
+    """Print a dataset or a token cache as JSON Lines."""
+    with Reading(store_of(args)) as reading:
+        _print_records(reading.find(args.name), args.limit, reply)
+
+
+def _print_records(artifact: Artifact, limit: int | None, reply: Reply) -> None:
+    if artifact.produces not in ("documents", "tokens"):
+        raise UserError(
+            f"{artifact.name} holds {artifact.produces}, not documents or tokens. Try `marin-dagster show`."
+        )
+    if problems := artifact.damage():
+        raise UserError(f"{artifact.name} is damaged: {problems[0]}. Build it again.")
+    records: Iterator[dict[str, Any]]
+    if artifact.produces == "tokens":
+        from marin_dagster.data.cache import TokenCache
+
+        records = TokenCache(artifact).documents()
+    else:
+        from marin_dagster.data.documents import read_documents
+
+        records = read_documents(artifact)
+    for record in itertools.islice(records, limit):
+        reply.line(json.dumps(record, default=lambda array: array.tolist()))

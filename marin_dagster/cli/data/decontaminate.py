@@ -1,0 +1,7 @@
+"""`data decontaminate`."""
+
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`data dedup`."""
+
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`data inspect`."""
+
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`sql`."""
+
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""What the data stages share: workers that resume, parts of datasets, sifting and attributes."""

@@ -1,0 +1,47 @@
+"""Bases and checks for the declarations of data stages."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from marin_dagster.core import Gate, Input, Step, UserError, placement
+from marin_dagster.core.validation import require_counts, require_number
+
+
+class Stage(Step):
+    """A step whose shards run on `workers` processes. Its digest does not depend on their number."""
+
+    stage: ClassVar[str] = "data"
+    deterministic: ClassVar[bool] = True
+
+    workers: int = placement(1)
+
+    def __post_init__(self) -> None:
+        require_counts(self, "workers")
+        super().__post_init__()
+
+
+class Sieve(Stage):
+    """A stage that removes documents. Its gate `source_loss` blocks if a source loses more than `max_loss`."""
+
+    produces: ClassVar[str] = "documents"
+
+    max_loss: float | None = placement(0.5)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        gates = [gate for gate in self.gates if gate.name != "source_loss"]
+        if self.max_loss is not None:
+            require_number(f"{self.name}: max_loss", self.max_loss, "a share from 0 to 1", lambda loss: 0 <= loss <= 1)
+            gates.append(Gate("source_loss", at_most=self.max_loss, explained_by="worst_source"))
+        object.__setattr__(self, "gates", tuple(gates))
+
+
+def as_inputs(value: Input | Sequence[Input]) -> Sequence[Input]:
+    """Lets one input stand for a list of one."""
+    return (value,) if isinstance(value, Input) else value
+
+
+def require_inputs(step: Step, field: str) -> None:
+    value = getattr(step, field)
+    if not isinstance(value, list | tuple) or not value:
+        raise UserError(f"{step.name}: {field} must be a list of one or more steps that produce {step.accepts[field]}.")
