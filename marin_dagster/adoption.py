@@ -38,7 +38,7 @@ class AdoptDocuments(AdoptFiles):
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.data.adopted import survey_documents
-        from marin_dagster.data.readers import ReadOptions
+        from marin_dagster.data.ingest.readers import ReadOptions
 
         output = survey_documents(ctx, self.source, ReadOptions(self.text_field, self.id_field))
         return replace(output, adopted=self.source)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from marin_dagster.data.dedup.steps import ExactDedup
 from marin_dagster.data.holdout_steps import Holdout
-from marin_dagster.data.ingest_steps import Ingest
+from marin_dagster.data.ingest.steps import Ingest
 from marin_dagster.data.machine_text import machine_corpus
 from marin_dagster.data.token_steps import Tokenize, Tokenizer
 

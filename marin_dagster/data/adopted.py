@@ -8,7 +8,7 @@ import pyarrow as pa
 from marin_dagster.core import Artifact, Context, Files, Output, StorePath, UserError
 from marin_dagster.data.document_writer import Written, dataset_output, tables_of
 from marin_dagster.data.documents import Piece, runs
-from marin_dagster.data.readers import ReadOptions, open_reader
+from marin_dagster.data.ingest.readers import ReadOptions, open_reader
 from marin_dagster.data.rows import new_row
 
 _PIECE_BYTES = 128 << 20

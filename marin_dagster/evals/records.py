@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from marin_dagster.core import StorePath
-from marin_dagster.data.readers import ReadOptions, StrictJsonlReader
+from marin_dagster.data.ingest.readers import ReadOptions, StrictJsonlReader
 
 
 class _RecordReader(StrictJsonlReader):

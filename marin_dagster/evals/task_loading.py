@@ -19,7 +19,7 @@ from lm_eval.config.group import GroupConfig
 
 from marin_dagster.core import StorePath, UserError
 from marin_dagster.core.errors import LeaseLost
-from marin_dagster.data.decoding import text_chunks
+from marin_dagster.data.ingest.decoding import text_chunks
 from marin_dagster.evals.definitions import Definition, Function, stock_folder
 from marin_dagster.evals.observed import ObservedTask, TaskData, module_file
 from marin_dagster.evals.records import read_records

@@ -74,7 +74,7 @@ def test_the_digest_is_of_the_rows_and_covers_every_field(build, tmp_path):
 def test_the_digest_ignores_workers_and_shard_size(dataset, texts, tmp_path, small_shards, monkeypatch):
     step = dataset(texts, files=6)
     one = build_in(step, Store(tmp_path / "one"), inline=True)
-    monkeypatch.setattr("marin_dagster.data.ingest.LEAST_TASK_BYTES", 1500)
+    monkeypatch.setattr("marin_dagster.data.ingest.tasks.LEAST_TASK_BYTES", 1500)
     three = build_in(replace(step, workers=3), Store(tmp_path / "three"), inline=True)
     small_shards()
     small = build_in(step, Store(tmp_path / "small"), inline=True)
@@ -84,7 +84,7 @@ def test_the_digest_ignores_workers_and_shard_size(dataset, texts, tmp_path, sma
 
 
 def test_a_bad_file_in_a_worker_fails_the_step(build, tmp_path, monkeypatch):
-    monkeypatch.setattr("marin_dagster.data.ingest.LEAST_TASK_BYTES", 1)
+    monkeypatch.setattr("marin_dagster.data.ingest.tasks.LEAST_TASK_BYTES", 1)
     (tmp_path / "a.jsonl").write_text('{"text": "whole"}\n')
     (tmp_path / "b.jsonl").write_text('{"text": "a"}\n{"te')
     with pytest.raises(UserError, match=r"b\.jsonl, line 2: invalid JSON"):

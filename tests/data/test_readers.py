@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marin_dagster.core import StorePath, UserError
-from marin_dagster.data import decoding
-from marin_dagster.data.readers import ReadOptions, open_reader
+from marin_dagster.data.ingest import decoding
+from marin_dagster.data.ingest.readers import ReadOptions, open_reader
 from marin_dagster.data.splitting import split_text
 
 RECORDS = [{"text": "naïve\u2028café", "n": 1}, {"text": "two\r\nlines 😀", "n": 2}, {"text": "三", "n": 3}]

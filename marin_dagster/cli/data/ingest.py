@@ -7,7 +7,7 @@ from marin_dagster.cli.command import Reply, add_command, positive, store_of
 from marin_dagster.cli.inspect import show_artifact
 from marin_dagster.cli.oneoff import build_one
 from marin_dagster.data import Ingest
-from marin_dagster.data.ingest_steps import FORMATS
+from marin_dagster.data.ingest.steps import FORMATS
 
 
 def register(commands: Any) -> None:

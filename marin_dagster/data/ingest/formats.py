@@ -4,7 +4,14 @@ import json
 from pathlib import PurePosixPath
 
 from marin_dagster.core import StorePath, UserError
-from marin_dagster.data.decoding import COMPRESSED_SUFFIXES, DamagedFile, blocks, compression, detect_encoding, head_of
+from marin_dagster.data.ingest.decoding import (
+    COMPRESSED_SUFFIXES,
+    DamagedFile,
+    blocks,
+    compression,
+    detect_encoding,
+    head_of,
+)
 
 # C4 and others name their JSON Lines files .json.
 _JSONL_SUFFIXES = {".jsonl", ".ndjson", ".jsonlines", ".json"}

@@ -20,8 +20,8 @@ from datatrove.pipeline.readers import JsonlReader, ParquetReader
 from datatrove.pipeline.readers.base import BaseDiskReader
 
 from marin_dagster.core import StorePath, UserError
-from marin_dagster.data.decoding import DamagedFile, blocks, compression, lines, text_chunks
-from marin_dagster.data.formats import detect_format
+from marin_dagster.data.ingest.decoding import DamagedFile, blocks, compression, lines, text_chunks
+from marin_dagster.data.ingest.formats import detect_format
 from marin_dagster.data.records import BadRecord, split_record
 from marin_dagster.data.splitting import split_text
 

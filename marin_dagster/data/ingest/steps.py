@@ -52,8 +52,8 @@ class Ingest(Stage):
             raise UserError(f"{self.name}: unknown encoding {self.encoding!r}. Use a name like 'cp1252'.") from None
 
     def build(self, ctx: Context) -> Output:
-        from marin_dagster.data.ingest import ingest
-        from marin_dagster.data.readers import ReadOptions
+        from marin_dagster.data.ingest.readers import ReadOptions
+        from marin_dagster.data.ingest.tasks import ingest
 
         assert isinstance(self.source, Files)
         split_bytes = None if self.split_bytes is None else int(self.split_bytes)

@@ -9,7 +9,7 @@ from marin_dagster.core import Output, StorePath, UserError
 from marin_dagster.core.sources import SourceFile
 from marin_dagster.data.document_writer import gather_dataset, write_shard
 from marin_dagster.data.documents import runs
-from marin_dagster.data.readers import ReadOptions, open_reader
+from marin_dagster.data.ingest.readers import ReadOptions, open_reader
 from marin_dagster.data.rows import Removed, Row, new_row
 from marin_dagster.data.stages.workers import Workers
 

@@ -1,0 +1,1 @@
+"""Reads outside files into documents."""
