@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from marin_dagster.data.dedup.steps import ExactDedup
+from marin_dagster.data.dedup.steps import Dedup, ExactDedup
 from marin_dagster.data.holdout_steps import Holdout
 from marin_dagster.data.ingest.steps import Ingest
 from marin_dagster.data.machine_text import machine_corpus
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from marin_dagster.data.documents import read_documents
 
 __all__ = [
+    "Dedup",
     "ExactDedup",
     "Holdout",
     "Ingest",
