@@ -14,6 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev,embeddings,filters,gcs]'
+	$(BIN)/python -m compileall -q marin_dagster kernels
 	touch $@
 
 quickstart: $(INSTALLED)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import orjson
+import polars as pl
 import zstandard
 
 from marin_dagster.core import StorePath
@@ -34,7 +35,9 @@ class Rule:
 def fetch(layout: Layout, pairs: Mail, part: Part, folder: StorePath) -> None:
     """Sends each earlier document of this part, once, to each part that compares with it."""
     wanted = np.sort(pairs.records(layout.number(part), PAIR))
-    documents = _documents(part, np.unique(wanted["earlier"]))
+    if not len(wanted):
+        return
+    documents = _documents(part)
     receivers, starts = np.unique(layout.part_of(wanted["later"]), return_index=True)
 
     def messages() -> Iterator[tuple[int, bytes]]:
@@ -42,7 +45,9 @@ def fetch(layout: Layout, pairs: Mail, part: Part, folder: StorePath) -> None:
             laters: dict[int, list[int]] = {}
             for later, earlier in own.tolist():
                 laters.setdefault(earlier, []).append(later)
-            lines = [orjson.dumps([earlier, *documents[earlier], laters[earlier]]) for earlier in sorted(laters)]
+            lines = [
+                orjson.dumps([earlier, *documents.row(earlier - part.start), laters[earlier]]) for earlier in laters
+            ]
             yield receiver, zstandard.compress(b"\n".join(lines), 1)
 
     send(folder / "texts", messages(), len(layout.parts))
@@ -50,21 +55,20 @@ def fetch(layout: Layout, pairs: Mail, part: Part, folder: StorePath) -> None:
 
 def verify(layout: Layout, rule: Rule, texts: Mail, part: Part, folder: StorePath) -> dict[str, int]:
     """Writes MATCH records, and sends keys of the passages that told alike documents apart."""
-    documents: dict[int, tuple[str, str]] = {}
-    matches, passages, compared = [], dict[int, tuple[int, np.ndarray]](), 0
-    prepared = lru_cache(maxsize=8)(Text)
+    own = cache(lambda: _documents(part)["text"])
+    matches, passages, compared = [], dict[int, np.ndarray](), 0
+    prepared = lru_cache(maxsize=8)(lambda position: Text(own()[position - part.start]))
     for message in texts.messages(layout.number(part)):
-        documents = documents or _documents(part, np.arange(part.start, part.stop))
         for earlier, earlier_id, text, laters in map(orjson.loads, zstandard.decompress(message).split(b"\n")):
             original = Text(text)
             for later in laters:
                 compared += 1
-                copy = prepared(documents[later][1])
+                copy = prepared(later)
                 if (similarity := copy.similarity(original)) < rule.threshold:
                     continue
                 passage = copy.own_passage(original, rule.passage_words) if rule.passage_words else np.empty(0)
                 if len(passage) and later not in passages:
-                    passages[later] = earlier, mix(mix(passage ^ _SALTS)).min(axis=1)
+                    passages[later] = mix(mix(passage ^ _SALTS)).min(axis=1)
                 if rule.references is not None and rule.passage_words:
                     # What matters here is whether the reference is given away, not what else the document holds.
                     passage = original.own_passage(copy, rule.passage_words)
@@ -72,15 +76,10 @@ def verify(layout: Layout, rule: Rule, texts: Mail, part: Part, folder: StorePat
                     matches.append((later, earlier, similarity, earlier_id))
     (folder / "matches").write_bytes(np.array(matches, MATCH).tobytes())
     if passages:
-        keys = np.stack([keys for _, keys in passages.values()])
+        keys = np.stack([*passages.values()])
         layout.send_to_slices(folder / "keys", key_records(keys, np.array([*passages])), PASSAGE_KEYS)
     return {"compared": compared, "templated": len(passages)}
 
 
-def _documents(part: Part, positions: np.ndarray) -> dict[int, tuple[str, str]]:
-    """The id and text at each of these positions, which are sorted."""
-    found: dict[int, tuple[str, str]] = {}
-    for batch in part.batches(["id", "text"]) if len(positions) else ():
-        own = positions[slice(*positions.searchsorted([batch.start, batch.stop]))]
-        found.update(zip(own.tolist(), batch.frame[own - batch.start].iter_rows(), strict=True))
-    return found
+def _documents(part: Part) -> pl.DataFrame:
+    return pl.concat([batch.frame for batch in part.batches(["id", "text"])], rechunk=False)

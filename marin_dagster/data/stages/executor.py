@@ -1,6 +1,7 @@
 """datatrove's local executor, on processes that last for all of a step's phases.
 
-The stock `run` starts a pool and a manager for each phase, and waits for ever once a worker has been killed.
+The stock `run` starts a pool and a manager for each phase, and waits for ever once a worker has been killed. It also
+replaces loguru's handlers for each rank, which takes 12 ms, with ones that print the variables of a failing frame.
 """
 
 import threading
@@ -10,17 +11,16 @@ from functools import partial
 from typing import Any
 
 from datatrove.executor.local import LocalPipelineExecutor
-from datatrove.utils.logging import logger
 
 from marin_dagster.data.stages.processes import WorkerProcess
 
 
 class ShardExecutor(LocalPipelineExecutor):
     def run_rank(self, rank: int) -> None:
-        # These would print a banner for each shard, and errors with the values of local variables.
-        logger.disable("datatrove.executor")
-        logger.disable("datatrove.utils.logging")
-        self._run_for_rank(rank, local_rank=1)
+        self._set_distributed_environment(node_rank=-1)
+        data = None
+        for block in self.pipeline:
+            data = block(data, rank, self.world_size)
 
     def run_on(
         self,

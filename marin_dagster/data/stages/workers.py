@@ -78,8 +78,7 @@ class Workers:
             self.ctx.progress(done, len(tasks), unit=f"shards ({phase})")
 
         finished(0)
-        logs = str(self.ctx.scratch / "datatrove" / self._history[:16])
-        executor = ShardExecutor([shards], tasks=len(tasks), workers=self.count, logging_dir=logs, skip_completed=False)
+        executor = ShardExecutor([shards], tasks=len(tasks), workers=self.count, logging_dir=str(self.ctx.scratch))
         executor.run_on(ranks, self._processes, partial(pack, texts=planned_texts(), name=self.ctx.name), finished)
         with ThreadPoolExecutor(8) as pool:
             return list(pool.map(shards.outcome, range(len(tasks))))
