@@ -87,6 +87,7 @@ def test_materializing_in_the_browser_builds_the_graph_and_shows_the_digest_and_
     page.get_by_text("Show Markdown").first.click()
     plot = page.get_by_alt_text("Training loss over tokens")
     expect(plot).to_be_visible()
+    page.set_viewport_size({"width": 1440, "height": 680})
     photograph(page, "plot")
     assert plot.evaluate("image => image.complete && image.naturalWidth") > 0
     page.goto(f"{ui.url}/asset-groups")

@@ -25,7 +25,7 @@ class WorkerProcess:
         self._function: bytes | None = None
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env={**dict.fromkeys(_THREAD_LIMITS, str(threads)), **os.environ},
@@ -66,7 +66,8 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(connection: Connection) -> None:
+def serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # While the parent imports the same.
@@ -87,7 +88,3 @@ def _serve(connection: Connection) -> None:
                 connection.send(_sendable(error))
             else:
                 connection.send(None)
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))

@@ -107,7 +107,7 @@ def test_text_without_spaces(survivors, write):
             text = text[:place] + rng.choice(text) + text[place + 1 :]
         return framed(rng, text)
 
-    assert survivors(texts + [*map(copy, texts)]) == texts
+    assert survivors([*texts, *map(copy, texts)]) == texts
 
 
 def test_texts_of_symbols_are_compared_exactly(survivors):
@@ -174,7 +174,7 @@ def test_copies_planted_in_real_text(build, shared_data, tmp_path):
         for one, way in zip(chosen, [*WAYS] * 400, strict=True)
     ]
     # Records that must stay: real templates of 1,000 words or more, each with 50 real words of its own.
-    long = [one["text"].split() for one in documents if one["text"].count(" ") > 1000]
+    long = [words for one in documents if len(words := one["text"].split()) > 1000]
     for number, template in enumerate(rng.sample(long, 10)):
         for index, other in enumerate(rng.sample(long, 40)):
             text = " ".join(template[:500] + other[700:750] + template[500:])

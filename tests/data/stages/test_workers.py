@@ -95,8 +95,8 @@ def test_a_killed_worker_fails_the_step_at_once(step, build, tmp_path):
 def test_a_killed_job_leaves_no_worker_and_loses_no_shard(step, store, build, shell, tmp_path):
     (tmp_path / "wait-1").touch()
     (tmp_path / "script.py").write_text(
-        "import marin_dagster\nfrom tests.data.stages.test_workers import Squares\n"
-        f"marin_dagster.build(Squares('squares', folder={str(tmp_path)!r}, workers=2), marin_dagster.Store(), inline=True)"
+        "from marin_dagster import Store, build\nfrom tests.data.stages.test_workers import Squares\n"
+        f"build(Squares('squares', folder={str(tmp_path)!r}, workers=2), Store(), inline=True)"
     )
     shell.program = shell.program.with_name("python")
     job = shell.start("script.py")
