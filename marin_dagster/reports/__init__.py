@@ -1,5 +1,7 @@
-"""Reports: pages and charts made from artifacts."""
+"""Reports: pages, charts and queries made from artifacts."""
 
+from marin_dagster.reports.data.steps import DataReport
+from marin_dagster.reports.sql import query
 from marin_dagster.reports.steps import Report
 
-__all__ = ["Report"]
+__all__ = ["DataReport", "Report", "query"]

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from importlib import resources
 from typing import Any
-
-import jinja2
 
 from marin_dagster.core import Artifact, Context, Output
 from marin_dagster.evals.summary import Metric, Summary, display_order, markdown_text, read_summary
 from marin_dagster.reports.charts import line_chart, markdown_image
+from marin_dagster.reports.rendering import figure, render
 from marin_dagster.reports.steps import REPORT_FILE, Report
 from marin_dagster.training.metrics import read_metrics
 
@@ -28,12 +26,8 @@ def write_report(step: Report, ctx: Context) -> Output:
     chart = line_chart(curves, "Training tokens", "Loss (nats per token)")
     tables = _tables(summaries)
 
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["figure"] = _figure
-    template = environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
-    page = template.render(
+    page = render(
+        "report.html.jinja",
         title=step.title,
         tables=tables,
         warnings=_warnings(summaries),
@@ -104,12 +98,6 @@ def _origin(label: str, artifact: Artifact, provenance: Mapping[str, Any]) -> di
     }
 
 
-def _figure(value: float | None) -> str:
-    if value is None:
-        return "not finite"
-    return f"{value:.3f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.2e}"
-
-
 def _preview(tables: list[dict[str, Any]], chart: str | None) -> str:
     lines = []
     for table in tables:
@@ -117,7 +105,7 @@ def _preview(tables: list[dict[str, Any]], chart: str | None) -> str:
         lines.append("|---|" + "--:|" * len(table["columns"]))
         for row in table["rows"]:
             name = markdown_text(row["name"]) + ("" if row["over"] else " (different items)")
-            lines.append(f"| {name} | {' | '.join(_figure(cell.value) if cell else '' for cell in row['cells'])} |")
+            lines.append(f"| {name} | {' | '.join(figure(cell.value) if cell else '' for cell in row['cells'])} |")
         lines.append("")
     if chart:
         lines.append(markdown_image("Training loss", chart))

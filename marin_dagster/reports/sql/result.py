@@ -27,15 +27,17 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 class Result:
-    """It can be read once. A column whose name is taken gets a number: `id`, `id_1`."""
+    """A column whose name is taken gets a number: `id`, `id_1`."""
 
-    def __init__(self, cursor: duckdb.DuckDBPyConnection) -> None:
-        self._cursor = cursor
-        self.columns = _distinct([column[0] for column in cursor.description])
-        self._is_json = [str(column[1]) == "JSON" for column in cursor.description]
+    def __init__(self, relation: duckdb.DuckDBPyRelation, execute: Callable[[], duckdb.DuckDBPyConnection]) -> None:
+        # A relation streams only Arrow, and a cursor is the way to stream Python's values.
+        self._relation, self._execute = relation, execute
+        self.columns = _distinct(relation.columns)
+        self._is_json = [str(kind) == "JSON" for kind in relation.types]
 
     def rows(self, batch: int = _BATCH_ROWS) -> Iterator[dict[str, Any]]:
-        while rows := self._cursor.fetchmany(batch):
+        cursor = self._execute()
+        while rows := cursor.fetchmany(batch):
             for row in rows:
                 yield dict(zip(self.columns, map(_json_value, row, self._is_json), strict=True))
 
@@ -43,7 +45,7 @@ class Result:
         import duckdb
         import pyarrow as pa
 
-        reader = self._cursor.to_arrow_reader(_BATCH_ROWS)
+        reader = self._relation.to_arrow_reader(_BATCH_ROWS)
         schema = pa.schema(field.with_name(name) for field, name in zip(reader.schema, self.columns, strict=True))
 
         def renamed() -> Iterator[pa.RecordBatch]:

@@ -36,7 +36,7 @@ def run_statement(sql: str, store: Store) -> Iterator[Result]:
     with open_database(store) as database:
         try:
             _require_one_read(database, sql)
-            yield Result(_execute(database, sql))
+            yield Result(_bind(database, sql), lambda: database.connection.execute(sql))
         except duckdb.Error as error:
             raise UserError(_explain(error)) from error
 
@@ -50,12 +50,12 @@ def _require_one_read(database: Database, sql: str) -> None:
         raise UserError(f"Only a query can be run, and this is {kinds[0]}. {_ONLY_VIEWS}")
 
 
-def _execute(database: Database, sql: str) -> duckdb.DuckDBPyConnection:
+def _bind(database: Database, sql: str) -> duckdb.DuckDBPyRelation:
     catalog, connection = Catalog(database), database.connection
     made: set[tuple[str, ...]] = set()
     while True:
         try:
-            return connection.execute(sql)
+            return connection.sql(sql)
         except (duckdb.CatalogException, duckdb.PermissionException) as error:
             path = _missing_view(str(error), sql, made, database.store)
             if not path or path in made:

@@ -15,7 +15,7 @@ _SUFFIX = ".parquet"
 # A stage writes no file where it has no rows, and a query should then find none rather than fail.
 _COLUMNS = {
     "documents": "id source_id text extra source",
-    "index": "id source_id tokens:BIGINT bytes:BIGINT",
+    "index": "id source_id tokens:BIGINT bytes:BIGINT source",
     "removed": "id source_id source reason match note excerpt score:DOUBLE",
     "overlap": "id source_id source benchmark item item_text score:DOUBLE excerpt",
 }
