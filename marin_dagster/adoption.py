@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from marin_dagster.core import Context, Files, Output, Step, StorePath, UserError
+from marin_dagster.core.remote import is_remote
 from marin_dagster.training.folders import HEADER_FILE, Incomplete, inspect_folder
 
 
@@ -19,6 +20,10 @@ class AdoptFiles(Step):
 
     source: Files
 
+    def check(self) -> None:
+        for location in (one for one in self.source.locations if is_remote(one)):
+            raise UserError(f"{self.name}: {location} cannot be used in place. Ingest it, or download it first.")
+
     def build(self, ctx: Context) -> Output:
         return Output(adopted=self.source)
 
@@ -27,7 +32,7 @@ class AdoptFiles(Step):
 
 
 class AdoptDocuments(AdoptFiles):
-    """A dataset that is read from its own text, JSON Lines or Parquet files, outside the store."""
+    """A dataset that is read from its own files, in any format that Ingest reads, outside the store."""
 
     kind: ClassVar[str] = "adopt-documents"
     version: ClassVar[int] = 1
@@ -95,6 +100,8 @@ def adopt(name: str, location: str | os.PathLike[str], produces: str, **options:
 
 
 def guess_produces(location: str) -> str:
+    if is_remote(location):
+        return "files"  # It will be refused, so it is not downloaded.
     names = {file.name for file in Files(location).listing}
     if HEADER_FILE in names or any(name.endswith(".safetensors") for name in names):
         return "checkpoint"

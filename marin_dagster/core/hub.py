@@ -44,7 +44,7 @@ class HubFiles(Source):
     def observe(self) -> Self:
         if _COMMIT.fullmatch(self.revision):
             return self
-        hub = _hub()
+        hub = hub_client()
         try:
             commit = hub.HfApi().repo_info(self.repo, revision=self.revision, repo_type=self.repo_type, timeout=30).sha
         except Exception as error:
@@ -79,7 +79,7 @@ class HubFiles(Source):
         """The folder that holds the files, in the hub's own cache."""
         try:
             return Path(
-                _hub().snapshot_download(
+                hub_client().snapshot_download(
                     self.repo,
                     revision=self.commit,
                     repo_type=self.repo_type,
@@ -90,7 +90,7 @@ class HubFiles(Source):
             raise UserError(f"Cannot download {self.repo!r} from the Hugging Face hub: {error}") from error
 
 
-def _hub() -> Any:
+def hub_client() -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub
 

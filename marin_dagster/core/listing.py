@@ -9,7 +9,7 @@ from pathlib import Path
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.paths import FileInfo, StorePath
 
-_MAGIC = re.compile(r"[*?[]")
+MAGIC = re.compile(r"[*?[]")
 # Left behind by Python, archivers, Windows and Spark; never what someone means by "the files in this folder".
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS"}
 
@@ -26,7 +26,7 @@ def list_location(location: StorePath) -> list[Found]:
         return found
     if location.exists():
         raise UserError(f"{location} holds no files.")
-    is_glob = _MAGIC.search(location.name) or "*" in location.path
+    is_glob = MAGIC.search(location.name) or "*" in location.path
     raise UserError(f"No file matches {location}." if is_glob else f"{location} does not exist.")
 
 
@@ -38,7 +38,7 @@ def _local(location: StorePath) -> Iterator[Found]:
     path = location.local
     if path.exists():
         root, matches = (path, [path]) if path.is_dir() else (path.parent, [path])
-    elif _MAGIC.search(location.path):
+    elif MAGIC.search(location.path):
         # A folder that exists is literal, even if its name has brackets in it.
         root = next(parent for parent in path.parents if parent.is_dir())
         pattern = path.relative_to(root).as_posix()
@@ -66,7 +66,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def _objects(location: StorePath) -> Iterator[Found]:
-    magic = _MAGIC.search(location.path)
+    magic = MAGIC.search(location.path)
     if magic:
         root = location.path[: magic.start()].rpartition("/")[0]
         matches = location.fs.glob(location.path, detail=True)

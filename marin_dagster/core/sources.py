@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
@@ -13,8 +15,9 @@ from typing import TYPE_CHECKING, Self
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import Link
 from marin_dagster.core.hashing import hash_file_cached, hash_json
-from marin_dagster.core.listing import list_location
+from marin_dagster.core.listing import Found, list_location
 from marin_dagster.core.paths import FileInfo, StorePath
+from marin_dagster.core.remote import RemoteFile, find_web_file, is_remote, is_web, public_url
 
 if TYPE_CHECKING:
     from marin_dagster.core.artifact import Artifact
@@ -58,25 +61,47 @@ class SourceFile:
     size: int
     checksum: str
 
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises unless the file held the bytes of `checksum` all through the block."""
+        before = self._stamp()
+        yield
+        if self._stamp() != before or _checksum(self.path, self.path.info()) != self.checksum:
+            raise _changed(self.path)
+
+    def _stamp(self) -> object:
+        try:
+            if not self.path.is_local:
+                return self.path.info()
+            status = self.path.local.stat()
+        except FileNotFoundError:
+            raise _changed(self.path) from None
+        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
 
 @dataclass(frozen=True, init=False)
 class Files(Source):
-    """Files, folders and globs on local disk, S3 or GCS. Hidden entries inside folders are passed over.
+    """Files, folders and globs on local disk, S3, GCS or the hub (hf://), and files at HTTP(S) URLs.
 
-    `pin` is the identity that they must have, as `show` prints it. With a pin the plan never looks at them, so
-    they can be deleted once the step is built.
+    Hidden entries inside folders are passed over. `pin` is the identity that the files must have, as `show` prints it.
+    With a pin the plan never looks at them, so they can be deleted once the step is built.
     """
 
     locations: tuple[str, ...]
+    """Without the credentials and query of any URL."""
     pin: str | None
+    _requests: tuple[str, ...] = field(repr=False)
     _listing: tuple[SourceFile, ...] | None = field(compare=False, repr=False)
 
     def __init__(self, *locations: str | os.PathLike[str] | StorePath, pin: str | None = None) -> None:
         if not locations or not all(isinstance(one, str | os.PathLike) and str(one) for one in locations):
-            raise UserError(f"Files takes one or more paths, globs or URLs, not {locations!r}.")
+            wrong = [one for one in locations if not (isinstance(one, str | os.PathLike) and str(one))]
+            raise UserError(f"Files takes one or more paths, globs or URLs, not {_described(wrong)}.")
         if pin is not None and not re.fullmatch(r"[0-9a-f]{64}", pin):
             raise UserError(f"{pin!r} is not a pin. Copy the source's 64-digit identity from `marin-dagster show`.")
-        object.__setattr__(self, "locations", tuple(StorePath(location).url for location in locations))
+        requests = tuple(map(_request, locations))
+        object.__setattr__(self, "_requests", requests)
+        object.__setattr__(self, "locations", tuple(public_url(one) if is_web(one) else one for one in requests))
         object.__setattr__(self, "pin", pin)
         object.__setattr__(self, "_listing", None)
 
@@ -108,30 +133,59 @@ class Files(Source):
 
     def check_unchanged(self) -> None:
         # Files that arrived meanwhile were not read, so they are no reason to lose the result.
-        now = {file.path: file.checksum for file in self._list()}
+        # Remote files are checked as they are downloaded.
+        stored = [one for one in self._requests if not is_remote(one)]
+        now = {file.path: file.checksum for file in _identified(stored)}
         for file in self.listing:
-            if now.get(file.path) != file.checksum:
-                raise UserError(f"{file.path} changed while it was being read. Run again once it is settled.")
+            if not isinstance(file.path, RemoteFile) and now.get(file.path) != file.checksum:
+                raise _changed(file.path)
 
     def _list(self) -> tuple[SourceFile, ...]:
-        found = {path: (name, info) for one in self.locations for name, path, info in list_location(StorePath(one))}
-
-        def identify(path: StorePath) -> SourceFile:
-            name, info = found[path]
-            return SourceFile(name, path, info.size, _checksum(path, info))
-
-        if sum(info.size for _, info in found.values()) < 64 << 20:
-            files = [identify(path) for path in found]
-        else:
-            with ThreadPoolExecutor(8) as pool:
-                files = list(pool.map(identify, found))
-        listing = tuple(sorted(files, key=lambda file: (file.name, file.checksum)))
+        listing = _identified(self._requests)
         if self.pin and _identity(listing) != self.pin:
             raise UserError(
                 f"{self} is pinned to {self.pin}, but its content is now {_identity(listing)}. "
                 "Restore the files, or change the pin."
             )
         return listing
+
+
+def _described(wrong: Sequence[object]) -> str:
+    """By type, since a list of URLs may hold secrets."""
+    return f"a {type(wrong[0]).__name__}" if wrong and wrong[0] else repr(wrong[0] if wrong else ())
+
+
+def _request(location: str | os.PathLike[str] | StorePath) -> str:
+    if isinstance(location, str) and location.startswith("hf://"):
+        from marin_dagster.core.hub_urls import parse_hub_url
+
+        parse_hub_url(location)
+    return location if isinstance(location, str) and is_remote(location) else StorePath(location).url
+
+
+def _find(request: str) -> list[Found]:
+    if request.startswith("hf://"):
+        from marin_dagster.core.hub_urls import find_hub_files  # It builds on Source.
+
+        return find_hub_files(request)
+    return [find_web_file(request)] if is_web(request) else list_location(StorePath(request))
+
+
+def _identified(requests: Sequence[str]) -> tuple[SourceFile, ...]:
+    def identify(path: StorePath) -> SourceFile:
+        name, info = found[path]
+        return SourceFile(name, path, info.size, _checksum(path, info))
+
+    with ThreadPoolExecutor(8) as pool:
+        listed = (pool.map if sum(map(is_web, requests)) > 1 else map)(_find, requests)
+        found = {path: (name, info) for one in listed for name, path, info in one}
+        is_large = sum(info.size for _, info in found.values()) >= 64 << 20
+        files = list((pool.map if is_large else map)(identify, found))
+    return tuple(sorted(files, key=lambda file: (file.name, file.checksum)))
+
+
+def _changed(path: StorePath) -> UserError:
+    return UserError(f"{path} changed while it was being read. Run again once it is settled.")
 
 
 def _checksum(path: StorePath, info: FileInfo) -> str:

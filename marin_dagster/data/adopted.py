@@ -9,7 +9,7 @@ from marin_dagster.core import Artifact, Context, Files, Output, StorePath, User
 from marin_dagster.data.document_writer import Written, dataset_output, tables_of
 from marin_dagster.data.documents import Piece, runs
 from marin_dagster.data.ingest.readers import ReadOptions, open_reader
-from marin_dagster.data.rows import new_row
+from marin_dagster.data.ingest.tasks import row_of
 
 _PIECE_BYTES = 128 << 20
 
@@ -43,6 +43,6 @@ def _read(files: Mapping[str, StorePath], options: ReadOptions, columns: Sequenc
 
 
 def _tables(files: Mapping[str, StorePath], options: ReadOptions, written: Written) -> Iterator[pa.Table]:
-    documents = (document for name, path in files.items() for document in open_reader(path, name, options).documents())
-    rows = (new_row(document.text, document.id, document.metadata) for document in documents)
+    entries = (entry for name, path in files.items() for entry in open_reader(path, name, options).entries())
+    rows = (row_of(entry, options) for entry in entries)
     return (table for table, _ in tables_of(rows, written))

@@ -185,7 +185,10 @@ def test_tiny_datasets_need_min_documents(build, dataset, small_shards):
         (lambda _: Ingest("a", source=3), "source must name"),
         (lambda _: Ingest("a", source="x", split_bytes=0), "split_bytes is 0"),
         (lambda _: Ingest("a", source="x", workers=1.5), "workers is 1.5"),
-        (lambda _: Ingest("a", source="x", format="csv"), "format is 'csv'"),
+        (lambda _: Ingest("a", source="x", format="pdf"), "format is 'pdf'"),
+        (lambda _: Ingest("a", source="x", max_bad=1.5), "max_bad is 1.5"),
+        (lambda _: Ingest("a", source="x", label=""), "label is ''"),
+        (lambda _: Ingest("a", source="hf://datasets/owner"), "Write hf://datasets/OWNER/NAME"),
         (lambda _: Ingest("a", source="x", encoding="klingon"), "unknown encoding"),
         (lambda _: ExactDedup("a", inputs=[]), "one or more"),
         (lambda raw: Holdout("a", documents=raw, part="test"), "part is 'test'"),
@@ -212,5 +215,3 @@ print(sorted({"pyarrow", "polars", "datatrove", "dagster"} & set(sys.modules)))
 
 def test_real_files_ingest(build, shared_data):
     assert build(Ingest("wiki", source=shared_data / "corpus/wiki_news.jsonl.zst")).result["documents"] == 1693
-    binary = Ingest("binary", source=shared_data / "formats/lz4_raw_compressed.parquet", text_field="c1")
-    assert column(build(binary)) == ["abc", "def", "abc", "def"]

@@ -18,6 +18,7 @@ from marin_dagster.data.splitting import split_text
 RECORDS = [{"text": "naïve\u2028café", "n": 1}, {"text": "two\r\nlines 😀", "n": 2}, {"text": "三", "n": 3}]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 CLEAN = JSONL.encode()
+ARRAY = json.dumps(RECORDS, indent=1, ensure_ascii=False).encode()
 
 
 def parquet(table):
@@ -61,6 +62,11 @@ FORMS = {
     "unpacked-already.jsonl.gz": CLEAN,
     "part-00000": CLEAN,
     "[odd] name*.jsonl": CLEAN,
+    "array.json": ARRAY,
+    "array-on-one-line.jsonl.gz": gzip.compress(json.dumps(RECORDS).encode()),
+    "array-utf16-crlf.json": ARRAY.decode().replace("\n", "\r\n").encode("utf-16"),
+    "array": ARRAY,
+    "spread.json": "".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "table.parquet": PARQUET,
     "table.parquet.gz": gzip.compress(PARQUET),
     "table.parquet.gzip": PARQUET,
@@ -110,16 +116,20 @@ BAD = {
     "two-cases.jsonl": (b'{"Text": "a", "TEXT": "b"}', "line 1: both 'Text' and 'TEXT'"),
     "surrogate.jsonl": (b'{"text": "\\ud83d"}', "line 1: .* half of a character"),
     "deep.jsonl": (b'{"text": "a", "x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "line 1: .* nested too deeply"),
-    "array.json": (json.dumps(RECORDS, indent=1).encode(), "line 1: this is a JSON array"),
+    "array-line.jsonl": (CLEAN + b'[{"text": "a"}]', "line 4: this is a JSON array"),
+    "element.json": (b'[\n{"text": "a"},\n\n{"text":\n nope}]', "line 4: invalid JSON at line 2, column 2"),
+    "stray.json": (b'[{"text": "a"}\n}]', "line 2: invalid JSON: a stray '}'"),
+    "wrapped.json": (b'{\n "data": [{"text": "a"}]\n}', r"line 1: no field 'text' among \['data'\]"),
+    "latin1.jsonl": (CLEAN + b'{"text": "caf\xe9"}', "line 4: byte 0xe9 is not valid utf-8"),
+    "turns.jsonl": (b'{"messages": [{"role": "user", "body": "a"}]}', "line 1: 'messages' is not a list of turns"),
+    "latin1.html": (b"<html>\n<p>caf\xe9</p>", "line 2: byte 0xe9 is not valid utf-8"),
+    "twice.parquet": (parquet(pa.table([["a"], ["b"]], names=["text", "text"])), "two columns are named 'text'"),
     "latin1.txt": ("one\ntwo\ncafé au lait".encode("latin-1"), "line 3: byte 0xe9 is not valid utf-8"),
     "half.txt": ("one\n三".encode()[:-1], "line 2: byte 0xe4"),
     "odd-utf16.txt": ("one\ntwo".encode("utf-16")[:-1], "line 2: .* not valid utf-16"),
     "checksum.jsonl.gz": (gzip.compress(CLEAN)[:-8] + bytes(8), "gzip data is corrupt"),
     "trailing.jsonl.zst": (zstandard.compress(CLEAN) + b"rubbish", "zstd data is corrupt"),
     "program": (b"\x7fELF\x02\x01\x01" + bytes(60), "line 1: a zero byte"),
-    "table.csv": (b"id,text\n1,a\n", "CSV is not supported"),
-    "page.html.gz": (gzip.compress(b"<p>a</p>"), "HTML is not supported"),
-    "crawl": (b"WARC/1.0\r\n", "WARC is not supported"),
     "paper.txt": (b"%PDF-1.7\n", "PDF is not supported"),
     "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "null.parquet": (parquet(pa.table({"text": ["a", None]})), "row 2: 'text' is null"),
@@ -132,6 +142,55 @@ def test_bad_input_names_the_file_the_place_and_the_cause(read, name):
     data, message = BAD[name]
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(name, data)
+
+
+def test_an_array_cut_at_any_byte_fails_at_any_tolerance(read):
+    for length in range(1, len(ARRAY)):
+        with pytest.raises(UserError, match="cut short"):
+            read("a.json", ARRAY[:length], max_bad=9)
+
+
+TRICKY = st.text('a"\\[]{},\n é😀', max_size=12)
+VALUES = st.recursive(
+    TRICKY | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=5
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(TRICKY, VALUES), max_size=4), st.integers(1, 9), st.sampled_from([None, 1]))
+def test_an_array_reads_as_its_elements_wherever_blocks_end(read, pairs, block, indent):
+    array = json.dumps([{"text": text, "v": value} for text, value in pairs], indent=indent, ensure_ascii=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "_BLOCK_BYTES", block)
+        found = read("a.json", (" " * 4100 + array).encode())
+    assert [(text, extra["v"]) for _, text, extra in found] == pairs
+
+
+def test_conversations_become_transcripts_and_stay_in_extra(read):
+    call = {"type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Warm here?"}, {"type": "image_url", "image_url": {}}]},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "name": "weather", "content": "3 °C"},
+        {"role": "assistant", "content": "No."},
+    ]
+    text = 'User: Warm here?\n[image_url]\n\nAssistant calls weather({"city": "Oslo"})\n\n'
+    text += "Tool (weather): 3 °C\n\nAssistant: No."
+    assert read("a.jsonl", json.dumps({"messages": messages}).encode()) == [("file:1", text, {"messages": messages})]
+    record = {"chosen": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}
+    found = read("a.parquet", parquet(pa.Table.from_pylist([record])), text_field="chosen")
+    assert found == [("file:1", "User: Hi\n\nAssistant: Hello", record)]
+
+
+def test_a_source_comes_from_a_field_or_else_a_label(read):
+    data = b'{"text": "a", "meta": {"Set": "web"}, "source": "old"}\n{"text": "b"}'
+    assert [extra for *_, extra in read("a.jsonl", data, source_field="meta.set", label="rest")] == [
+        {"meta": {"Set": "web"}, "source": "web", "original_source": "old"},
+        {"source": "rest"},
+    ]
+    assert read("a.txt", b"a", label="notes") == [("file", "a", {"source": "notes"})]
+    with pytest.raises(UserError, match=r"line 2: no field 'meta\.set'"):
+        read("a.jsonl", data, source_field="meta.set")
 
 
 def test_the_remedies_in_error_messages_work(read):

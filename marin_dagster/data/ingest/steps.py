@@ -1,23 +1,25 @@
 """The declaration of Ingest."""
 
-import codecs
 import os
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import ClassVar, Literal
 
 from marin_dagster.core import Context, Files, Output, UserError
-from marin_dagster.core.validation import require_counts
+from marin_dagster.core.validation import require_counts, require_number
+from marin_dagster.data.records import MOST_BYTES
 from marin_dagster.data.stages.steps import Stage
 from marin_dagster.data.stages.workers import Workers
 
-FORMATS = ("text", "jsonl", "parquet")
+FORMATS = ("text", "jsonl", "json", "parquet", "csv", "html", "warc")
 
 
 class Ingest(Stage):
-    """Reads text files, JSON Lines and Parquet into documents.
+    """Reads JSON, Parquet, CSV, text, HTML and web archives into documents.
 
     `source` is a file, folder, glob or URL, or a list of them. `split_bytes` cuts longer documents at blank
-    lines. `format` and `encoding` are found for each file unless they are given.
+    lines. `format` and `encoding` are found for each file unless they are given. `max_bad` is how many bad records
+    may be quarantined, as a count or a share below 1. `source_field`, else `label`, sets each document's `source`.
     """
 
     kind: ClassVar[str] = "ingest"
@@ -28,35 +30,54 @@ class Ingest(Stage):
     text_field: str = "text"
     id_field: str = "id"
     split_bytes: int | None = None
-    format: Literal["text", "jsonl", "parquet"] | None = None
+    format: Literal["text", "jsonl", "json", "parquet", "csv", "html", "warc"] | None = None
     encoding: str | None = None
+    source_field: str | None = None
+    label: str | None = None
+    max_bad: float = 0
 
     def __post_init__(self) -> None:
         locations = [self.source] if isinstance(self.source, str | os.PathLike) else self.source
         if isinstance(locations, list | tuple):
             if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
-                raise UserError(f"{self.name}: source must name files, folders, globs or URLs, not {self.source!r}.")
+                # It is not quoted, since its URLs may hold secrets.
+                raise UserError(f"{self.name}: source must name one or more files, folders, globs or URLs.")
             object.__setattr__(self, "source", Files(*locations))
         super().__post_init__()
 
     def check(self) -> None:
         if not isinstance(self.source, Files):
-            raise UserError(f"{self.name}: source must name files, folders, globs or URLs, not {self.source!r}.")
+            raise UserError(
+                f"{self.name}: source must name files, folders, globs or URLs, not a {type(self.source).__name__}."
+            )
         if self.split_bytes is not None:
             require_counts(self, "split_bytes", least=4)  # The longest UTF-8 character.
+            require_number(f"{self.name}: split_bytes", self.split_bytes, "64 MiB or less", lambda n: n <= MOST_BYTES)
+        require_number(
+            f"{self.name}: max_bad",
+            self.max_bad,
+            "a count of records, or a share below 1",
+            lambda most: most >= 0 and (most < 1 or most % 1 == 0),
+        )
+        for field in ("text_field", "id_field", "source_field", "label"):
+            value = getattr(self, field)
+            if not (isinstance(value, str) and value.strip()) and (
+                value is not None or field in ("text_field", "id_field")
+            ):
+                raise UserError(f"{self.name}: {field} is {value!r}. Set it to a name.")
         if self.format not in (None, *FORMATS):
             raise UserError(f"{self.name}: format is {self.format!r}. Use one of {', '.join(FORMATS)}.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, TypeError, ValueError):
             raise UserError(f"{self.name}: unknown encoding {self.encoding!r}. Use a name like 'cp1252'.") from None
 
     def build(self, ctx: Context) -> Output:
-        from marin_dagster.data.ingest.readers import ReadOptions
-        from marin_dagster.data.ingest.tasks import ingest
-
-        assert isinstance(self.source, Files)
-        split_bytes = None if self.split_bytes is None else int(self.split_bytes)
-        options = ReadOptions(self.text_field, self.id_field, split_bytes, self.format, self.encoding)
         with Workers(ctx, self.workers) as workers:
-            return ingest(workers, self.source.listing, options)
+            from marin_dagster.data.ingest.base import ReadOptions
+            from marin_dagster.data.ingest.tasks import ingest
+
+            assert isinstance(self.source, Files)
+            options = {field.name: getattr(self, field.name) for field in fields(ReadOptions)}
+            options["split_bytes"] = self.split_bytes and int(self.split_bytes)
+            return ingest(workers, self.source.listing, ReadOptions(**options))

@@ -1,0 +1,102 @@
+"""The files that an hf:// URL stands for, at one commit."""
+
+import contextlib
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import IO
+from urllib.parse import unquote
+
+from marin_dagster.core.errors import UserError
+from marin_dagster.core.hashing import hash_json
+from marin_dagster.core.home import home
+from marin_dagster.core.hub import HubFiles, hub_client
+from marin_dagster.core.listing import MAGIC, Found, is_hidden
+from marin_dagster.core.paths import FileInfo, StorePath
+from marin_dagster.core.remote import RemoteFile
+
+_URL = re.compile(
+    r"hf://(?:(?P<type>dataset|model|space)s/)?+(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?(?:/(?P<pattern>.*))?"
+)
+
+
+class HubFile(RemoteFile):
+    __slots__ = ("_file", "repo")
+
+    def __init__(self, repo: HubFiles, file: str, info: FileInfo) -> None:
+        super().__init__(f"hf://{repo.repo_type}s/{repo.repo}@{repo.revision}/{file}", info)
+        self.repo, self._file = repo, file
+
+    def _downloaded(self) -> IO[bytes]:
+        # Not into the hub's cache, which would come to hold the whole dataset. The open file outlives its folder.
+        repo = self.repo
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                copy = hub_client().hf_hub_download(
+                    repo.repo, self._file, repo_type=repo.repo_type, revision=repo.revision, local_dir=folder
+                )
+            except Exception as error:
+                raise UserError(f"Cannot download {self}: {_cause(error)}. Check the network and $HF_TOKEN.") from None
+            if Path(copy).stat().st_size != self._info.size:
+                raise UserError(f"Cannot download {self}: the download was cut short. Run again.")
+            return Path(copy).open("rb")
+
+
+def parse_hub_url(url: str) -> tuple[HubFiles, str]:
+    """The repository, and the path or glob within it."""
+    match = _URL.fullmatch(url)
+    if not match:
+        raise UserError(f"Cannot use {url!r}. Write hf://datasets/OWNER/NAME[@REVISION]/PATH, or hf://OWNER/NAME/PATH.")
+    repo = HubFiles(match["repo"], unquote(match["revision"] or "main"), repo_type=match["type"] or "model")
+    return repo, (match["pattern"] or "").strip("/")
+
+
+def find_hub_files(url: str) -> list[Found]:
+    """Each is identified by its Git hash, so a commit that changes only other files rebuilds nothing."""
+    from fsspec.utils import glob_translate
+
+    repo, pattern = parse_hub_url(url)
+    repo = repo.observe()
+    magic = MAGIC.search(pattern)
+    folder = pattern[: magic.start() if magic else None].rpartition("/")[0]
+    matches = re.compile(glob_translate(pattern or "*")).match
+    found: list[Found] = []
+    for file, size, blob in _tree(repo, folder):
+        parts = file.split("/")
+        if file == pattern or any(matches("/".join(parts[:count])) for count in range(1, len(parts) + 1)):
+            name = file.removeprefix(f"{folder if magic or file == pattern else pattern}/")
+            if file == pattern or not any(map(is_hidden, name.split("/"))):
+                info = FileInfo(size, f"git:{blob}")
+                found.append((name, HubFile(repo, file, info), info))
+    if not found:
+        raise UserError(f"No file matches {url} at commit {repo.revision[:12]}.")
+    return found
+
+
+def _tree(repo: HubFiles, folder: str) -> list[tuple[str, int, str]]:
+    """A commit never changes, so the hub is asked once."""
+    saved = StorePath(home() / "hub" / hash_json([repo.repo_type, repo.repo, repo.revision, folder]))
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(saved.read_bytes())
+    api = hub_client().HfApi()
+    try:
+        entries = api.list_repo_tree(
+            repo.repo, folder or None, recursive=True, revision=repo.revision, repo_type=repo.repo_type
+        )
+        tree = [(entry.path, entry.size, entry.blob_id) for entry in entries if hasattr(entry, "blob_id")]
+    except Exception as error:
+        raise UserError(
+            f"Cannot list {folder or 'the files'} in {repo} at {repo.revision[:12]} on the Hugging Face hub: "
+            f"{_cause(error)}. Check the path, the network and $HF_TOKEN."
+        ) from None
+    with contextlib.suppress(OSError):
+        saved.write_text(json.dumps(tree))
+    return tree
+
+
+def _cause(error: Exception) -> str:
+    """The client's own message can hold the signed URL that it was sent on to."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return f"the hub answered {status}" if status else type(error).__name__
