@@ -1,0 +1,1 @@
+"""Domains: embeddings, and spherical k-means with a bound on imbalance."""

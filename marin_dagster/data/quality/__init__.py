@@ -1,0 +1,1 @@
+"""Quality scores: classifiers trained from labels, and the stage that applies a scorer to documents."""
