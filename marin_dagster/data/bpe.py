@@ -5,7 +5,7 @@ from itertools import chain
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from marin_dagster.core import Artifact, Context, Output
+from marin_dagster.core import Artifact, Context, Output, UserError
 from marin_dagster.data.documents import read_rows
 from marin_dagster.data.splitting import split_text
 from marin_dagster.data.tokenizer import TextTokenizer
@@ -16,6 +16,9 @@ _PIECE_BYTES = 4096
 
 
 def train_bpe(ctx: Context, datasets: Sequence[Artifact], *, vocab_size: int, sample_bytes: int) -> Output:
+    if not any(dataset.result["documents"] for dataset in datasets):
+        names = ", ".join(dataset.name for dataset in datasets)
+        raise UserError(f"There are no documents in {names}. `marin-dagster show` says what removed them.")
     datasets = sorted(datasets, key=lambda dataset: dataset.digest)
     shares = even_shares([dataset.result["bytes"] for dataset in datasets], sample_bytes)
     backend = Tokenizer(models.BPE())

@@ -1,7 +1,7 @@
 """Reads a token cache: one stream of tokens, stored as shards that end at document boundaries.
 
 `ledger.json` lists the shards. Each has `tokens/<part>.bin` (little-endian ids) and `index/<part>.parquet` (for
-each document: id, source_id, tokens, bytes). `counts.bin` holds how often each id occurs.
+each document: id, source_id, tokens, bytes, source). `counts.bin` holds how often each id occurs.
 """
 
 import json

@@ -1,113 +1,121 @@
-"""Tokenizes documents into the format that `cache.py` reads: one shard of tokens for each shard of documents."""
+"""Writes the format that `cache.py` reads. Workers write shards apart, and the digest does not see where they end."""
 
 import hashlib
 import json
-import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+import polars as pl
 
-from marin_dagster.core import Artifact, Context, Output, StorePath, UserError
-from marin_dagster.data.documents import Piece, pieces
-from marin_dagster.data.tables import number_array, row_hash
+from marin_dagster.core import Artifact, Output, StorePath
+from marin_dagster.data.accounts import KEPT, OTHERS, Account
+from marin_dagster.data.encoder import DocumentEncoder
+from marin_dagster.data.stages.parts import Part, split_into_parts
+from marin_dagster.data.stages.workers import Done, Workers
+from marin_dagster.data.tables import TableWriter, row_hash
 from marin_dagster.data.tokenizer import TextTokenizer
 
-_INDEX = pa.schema(
-    [("id", pa.large_string()), ("source_id", pa.large_string()), ("tokens", pa.int64()), ("bytes", pa.int64())]
-)
+TEXT_COLUMNS = ("id", "source_id", "source", "text")
+TOTALS = ("documents", "tokens", "bytes")
+# np.bincount copies its input to 8 bytes a token.
+_COUNTED_AT_ONCE = 1 << 22
 
 
-def write_cache(ctx: Context, documents: Artifact, tokenizer_artifact: Artifact, *, workers: int) -> Output:
-    """Works on `workers` shards at once. They are threads, since encoding runs on all cores outside the GIL."""
-    started = time.monotonic()
-    tokenizer = TextTokenizer.load(tokenizer_artifact.path / "tokenizer")
-    tokenizer.save(ctx.out / "tokenizer")
-    dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-    counts = np.zeros(tokenizer.vocab_size, "<i8")
-    lock = threading.Lock()
+def write_cache(workers: Workers, documents: Artifact, tokenizer: Artifact) -> Output:
+    started, out = time.monotonic(), workers.ctx.out
+    encoder = DocumentEncoder(tokenizer.path / "tokenizer")
+    shards = workers.map("tokenize", partial(_tokenize, encoder), split_into_parts([documents]))
+    encoder.tokenizer.save(out / "tokenizer")
+    output = gather_cache(out, shards, encoder.tokenizer)
+    speed = output.result["tokens"] / (time.monotonic() - started)
+    return replace(output, metrics={**output.metrics, "tokens_per_second": speed, "resumed_shards": workers.resumed})
 
-    def count(tokens: np.ndarray) -> None:
-        with lock:
-            counts[:] += np.bincount(tokens, minlength=len(counts))
-            ctx.progress(int(counts[tokenizer.eos_id]), documents.result["documents"], unit="documents")
 
-    def write(numbered: tuple[int, Piece]) -> tuple[dict[str, Any], bytearray]:
-        return _write_shard(numbered[1], ctx.out, f"part-{numbered[0]:06d}", tokenizer, dtype, count)
+def _tokenize(encoder: DocumentEncoder, part: Part, folder: StorePath) -> dict[str, Any]:
+    frames = (encoder.encode(batch.frame) for batch in part.batches(TEXT_COLUMNS))
+    return write_token_shard(folder, frames, encoder.tokenizer.dtype, encoder.tokenizer.vocab_size)
 
-    content, entries = hashlib.sha256(tokenizer.digest.encode()), []
-    with ThreadPoolExecutor(workers) as pool:
-        for entry, row_hashes in pool.map(write, enumerate(pieces(documents, 1 << 40))):
-            entries.append(entry)
-            content.update(row_hashes)
 
-    ledger = {"tokenizer": tokenizer.digest, **tokenizer.summary(), "dtype": dtype.str, "shards": entries}
-    (ctx.out / "ledger.json").write_text(json.dumps(ledger, indent=1))
-    (ctx.out / "counts.bin").write_bytes(counts.tobytes())
-    total = {name: sum(entry[name] for entry in entries) for name in ("documents", "tokens", "bytes")}
-    bytes_per_token = total["bytes"] / total["tokens"]
+def write_token_shard(
+    folder: StorePath, frames: Iterable[pl.DataFrame], dtype: np.dtype, vocab_size: int
+) -> dict[str, Any]:
+    """Takes what `DocumentEncoder` gives. A task returns this dict, for `gather_cache`."""
+    counts, hashes = np.zeros(vocab_size, "<i8"), bytearray()
+    sources: dict[str, Counter[str]] = {}
+    with (folder / "tokens.bin").open("wb") as file, closing(TableWriter(folder / "index.parquet")) as index:
+        for frame in frames:
+            rows = frame["ids"].to_list()
+            for (id_, source_id, size), row in zip(frame["id", "source_id", "bytes"].iter_rows(), rows, strict=True):
+                hashes += row_hash(id_.encode(), source_id.encode(), b"%d" % size, row)
+            file.write(stream := b"".join(rows))
+            tokens = np.frombuffer(stream, dtype)
+            for start in range(0, len(tokens), _COUNTED_AT_ONCE):
+                counts += np.bincount(tokens[start : start + _COUNTED_AT_ONCE], minlength=vocab_size)
+            entries = frame.select("id", "source_id", token_count(dtype), "bytes", "source")
+            index.write(entries.to_arrow())
+            for source, *totals in entries.group_by("source").agg(pl.len(), pl.sum("tokens", "bytes")).iter_rows():
+                sources.setdefault(source, Counter()).update(dict(zip(TOTALS, totals, strict=True)))
+    (folder / "counts.bin").write_bytes(counts.tobytes())
+    (folder / "hashes.bin").write_bytes(bytes(hashes))
+    return {name: sum(totals[name] for totals in sources.values()) for name in TOTALS} | {"sources": sources}
+
+
+def token_count(dtype: np.dtype) -> pl.Expr:
+    return (pl.col("ids").bin.size().cast(pl.Int64) // dtype.itemsize).alias("tokens")
+
+
+def gather_cache(out: StorePath, shards: Sequence[Done], tokenizer: TextTokenizer) -> Output:
+    """Makes `out` a cache of these shards, but for its `tokenizer/`."""
+
+    def publish(name: str, shard: Done) -> None:
+        (shard.folder / "tokens.bin").copy_to(out / f"tokens/{name}.bin")
+        (shard.folder / "index.parquet").copy_to(out / f"index/{name}.parquet")
+
+    names = [f"part-{number:06d}" for number in range(len(shards))]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(publish, names, shards))
+    content, counts = hashlib.sha256(tokenizer.digest.encode()), np.zeros(tokenizer.vocab_size, "<i8")
+    for shard in shards:
+        content.update((shard.folder / "hashes.bin").read_bytes())
+        counts += np.frombuffer((shard.folder / "counts.bin").read_bytes(), "<i8")
+    (out / "counts.bin").write_bytes(counts.tobytes())
+
+    entries = [
+        {"name": name, **{total: shard.result[total] for total in TOTALS}}
+        for name, shard in zip(names, shards, strict=True)
+    ]
+    ledger = {"tokenizer": tokenizer.digest, **tokenizer.summary(), "dtype": tokenizer.dtype.str, "shards": entries}
+    (out / "ledger.json").write_text(json.dumps(ledger, indent=1))
+    result, metrics = cache_result(shards, tokenizer), cache_metrics(shards)
     return Output(
         content=content.hexdigest(),
-        result=total | {"vocab_size": tokenizer.vocab_size, "tokenizer": tokenizer.digest},
-        metrics={
-            "read": documents.result["documents"],
-            "kept": total["documents"],
-            "removed": {},
-            "bytes_per_token": bytes_per_token,
-            "tokens_per_second": total["tokens"] / (time.monotonic() - started),
-        },
-        preview=f"{total['tokens']:,} tokens in {total['documents']:,} documents, at {bytes_per_token:.2f} bytes each.",
+        result=result,
+        metrics=metrics,
+        preview=f"{result['tokens']:,} tokens in {result['documents']:,} documents, "
+        f"at {metrics['bytes_per_token']:.2f} bytes each.",
     )
 
 
-def _write_shard(
-    source: Piece,
-    out: StorePath,
-    part: str,
-    tokenizer: TextTokenizer,
-    dtype: np.dtype,
-    count: Callable[[np.ndarray], None],
-) -> tuple[dict[str, Any], bytearray]:
-    """Returns the shard's ledger entry and the hashes of its rows."""
-    entry: dict[str, Any] = {"name": part, "documents": 0, "tokens": 0, "bytes": 0}
-    row_hashes = bytearray()
-    opening = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    with (
-        (out / f"tokens/{part}.bin").open("wb") as token_file,
-        (out / f"index/{part}.parquet").open("wb") as index_file,
-        pq.ParquetWriter(index_file, _INDEX, compression="zstd") as index,
-    ):
-        for table in source.read(["id", "source_id", "text"]):
-            ids, source_ids, texts = (table[name].to_pylist() for name in ("id", "source_id", "text"))
-            rows = [np.array([*opening, *row, tokenizer.eos_id], dtype) for row in tokenizer.encode_batch(texts)]
-            tokens = np.concatenate(rows, dtype=dtype)
-            _refuse_stray_markers(tokens, rows, source_ids, tokenizer)
-            token_file.write(tokens.tobytes())
-
-            sizes = [len(text.encode()) for text in texts]
-            columns = [table["id"], table["source_id"], number_array([*map(len, rows)]), number_array(sizes)]
-            index.write_table(pa.Table.from_arrays(columns, schema=_INDEX))
-            for id_, source_id, size, row in zip(ids, source_ids, sizes, rows, strict=True):
-                row_hashes += row_hash(id_.encode(), source_id.encode(), b"%d" % size, row.tobytes())
-            entry["documents"] += len(rows)
-            entry["tokens"] += len(tokens)
-            entry["bytes"] += sum(sizes)
-            count(tokens)
-    return entry, row_hashes
+def cache_result(shards: Sequence[Done], tokenizer: TextTokenizer) -> dict[str, Any]:
+    totals = {name: sum(shard.result[name] for shard in shards) for name in TOTALS}
+    return totals | {"vocab_size": tokenizer.vocab_size, "tokenizer": tokenizer.digest}
 
 
-def _refuse_stray_markers(
-    tokens: np.ndarray, rows: list[np.ndarray], source_ids: list[str], tokenizer: TextTokenizer
-) -> None:
-    """The loader finds documents by their markers, so one inside a text would cut that text in two."""
-    for marker in {tokenizer.eos_id, tokenizer.context_id}:
-        if np.count_nonzero(tokens == marker) != len(rows):
-            source_id = next(name for name, row in zip(source_ids, rows, strict=True) if (row == marker).sum() > 1)
-            raise UserError(
-                f"The text of document {source_id!r} encodes to {tokenizer.decode([marker])!r}, which marks document "
-                "boundaries. Give the tokenizer an eos_token and bos_token that ordinary text does not produce."
-            )
+def cache_metrics(shards: Sequence[Done]) -> dict[str, Any]:
+    """The account of rows, in which each source also has its `tokens`."""
+    sources: dict[str, Counter[str]] = {}
+    for source, totals in (item for shard in shards for item in shard.result["sources"].items()):
+        sources.setdefault(source, Counter()).update(totals)
+    account = Account({source: {KEPT: totals["documents"]} for source, totals in sources.items()}).metrics(OTHERS)
+    for source, totals in sources.items():
+        figures = account["sources"].get(source) or account["sources"][OTHERS]
+        figures["tokens"] = figures.get("tokens", 0) + totals["tokens"]
+    size, tokens = (sum(shard.result[name] for shard in shards) for name in ("bytes", "tokens"))
+    return {name: account[name] for name in ("read", "kept", "removed", "sources")} | {"bytes_per_token": size / tokens}

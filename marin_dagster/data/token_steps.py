@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from marin_dagster.core import Context, Files, HubFiles, Input, Output, Step, UserError, placement
+from marin_dagster.core import Context, Files, HubFiles, Input, Output, Step, UserError
 from marin_dagster.core.validation import require_counts
-from marin_dagster.data.stages.steps import as_inputs, require_inputs
+from marin_dagster.data.stages.steps import Stage, as_inputs, require_inputs
+from marin_dagster.data.stages.workers import Workers
 
 # All that is read from a model folder, so weights beside them are neither hashed nor downloaded.
 TOKENIZER_FILES = (
@@ -134,24 +135,19 @@ def _tokenizer_source(location: str, revision: str, *, may_be_hub_id: bool) -> F
     raise UserError(f"There is no tokenizer at {location}. Give a folder, a tokenizer.json or a hub id (owner/name).")
 
 
-class Tokenize(Step):
+class Tokenize(Stage):
     """Builds a token cache. A document is BOS (if the tokenizer has one apart from EOS), text, EOS."""
 
     kind: ClassVar[str] = "tokenize"
     version: ClassVar[int] = 1
-    stage: ClassVar[str] = "data"
-    deterministic: ClassVar[bool] = True
     accepts: ClassVar = {"documents": "documents", "tokenizer": "tokenizer"}
     produces: ClassVar[str] = "tokens"
 
     documents: Input
     tokenizer: Input
-    workers: int = placement(1)
-
-    def check(self) -> None:
-        require_counts(self, "workers")
 
     def build(self, ctx: Context) -> Output:
-        from marin_dagster.data.cache_writer import write_cache
+        with Workers(ctx, self.workers) as workers:
+            from marin_dagster.data.cache_writer import write_cache
 
-        return write_cache(ctx, ctx.input(self.documents), ctx.input(self.tokenizer), workers=int(self.workers))
+            return write_cache(workers, ctx.input(self.documents), ctx.input(self.tokenizer))

@@ -82,20 +82,28 @@ class TextTokenizer:
 
     def save(self, folder: StorePath) -> None:
         """Writes files that transformers reads too."""
-        (folder / "tokenizer.json").write_bytes(json.dumps(self._plain_definition(), ensure_ascii=False).encode())
+        (folder / "tokenizer.json").write_bytes(json.dumps(self.definition, ensure_ascii=False).encode())
         (folder / "tokenizer_config.json").write_bytes(json.dumps(self._settings(), indent=2).encode())
+
+    @cached_property
+    def definition(self) -> dict[str, Any]:
+        """The tokenizer.json, without truncation and padding."""
+        return json.loads(self._definition) | {"truncation": None, "padding": None}
 
     @cached_property
     def digest(self) -> str:
         """SHA-256 of all that `save` writes, whatever the layout of the files it came from."""
-        return hashlib.sha256(
-            json.dumps([self._plain_definition(), self._settings()], sort_keys=True).encode()
-        ).hexdigest()
+        return hashlib.sha256(json.dumps([self.definition, self._settings()], sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def vocab_size(self) -> int:
         """One more than the highest id: a vocabulary may have gaps."""
         return int(max(self._backend.get_vocab().values())) + 1
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        """Of the ids in a token cache."""
+        return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
 
     def summary(self) -> dict[str, Any]:
         return {"vocab_size": self.vocab_size, "bos_id": self.bos_id, "eos_id": self.eos_id}
@@ -106,14 +114,23 @@ class TextTokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes on all cores, outside the GIL."""
-        rows = self._encode(texts)
+        rows = self.encode_plainly(texts)
         for index, text in enumerate(texts):
-            # A vocabulary can hold its markers as ordinary pieces too (Unigram does). Cutting inside them avoids those.
-            cuts = [match.start() + 1 for match in self._marker.finditer(text)]
-            if cuts and (self.eos_id in rows[index] or self.context_id in rows[index]):
-                pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-                rows[index] = [token for row in self._encode(pieces) for token in row]
+            if self._marker.search(text) and (self.eos_id in rows[index] or self.context_id in rows[index]):
+                rows[index] = [token for row in self.encode_plainly(self.cut_markers(text)) for token in row]
         return rows
+
+    def encode_plainly(self, texts: Sequence[str]) -> list[list[int]]:
+        """The library's own tokens, even where a marker is among them."""
+        try:
+            return [row.ids for row in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        except TypeError:
+            raise UserError("Only valid Unicode text can be encoded. Remove unpaired surrogates from it.") from None
+
+    def cut_markers(self, text: str) -> list[str]:
+        """A vocabulary can hold its markers as ordinary pieces too (Unigram does). Cutting inside them avoids those."""
+        cuts = [match.start() + 1 for match in self._marker.finditer(text)]
+        return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text of `ids`, with special tokens spelled out."""
@@ -124,7 +141,7 @@ class TextTokenizer:
 
         Exact for byte-level vocabularies. SentencePiece-style ones also count the space that they put before a text.
         """
-        definition = self._plain_definition()
+        definition = self.definition
         byte_level = '"ByteLevel"' in json.dumps([definition.get("pre_tokenizer"), definition.get("decoder")])
         byte_fallback = definition["model"].get("byte_fallback", False)
         continuation = definition["model"].get("continuing_subword_prefix")
@@ -144,12 +161,6 @@ class TextTokenizer:
         sizes[[self.eos_id, self.context_id]] = 0
         return sizes
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        try:
-            return [row.ids for row in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
-        except TypeError:
-            raise UserError("Only valid Unicode text can be encoded. Remove unpaired surrogates from it.") from None
-
     def _marker_id(self, token: str) -> int:
         index = self._backend.token_to_id(token)
         if index is None:
@@ -157,9 +168,6 @@ class TextTokenizer:
                 f"{token!r} is not in the tokenizer's vocabulary, so it cannot be BOS or EOS. Name another."
             )
         return int(index)
-
-    def _plain_definition(self) -> dict[str, Any]:
-        return json.loads(self._definition) | {"truncation": None, "padding": None}
 
     def _settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {

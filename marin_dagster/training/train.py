@@ -1,16 +1,20 @@
 """The declaration of a training run."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from marin_dagster.core import Context, Input, Output, Step, UserError, has_references, placement
 from marin_dagster.core.validation import require_count, require_counts, require_number
+from marin_dagster.data.buckets.references import MixtureReference
 from marin_dagster.models import ModelConfig
 from marin_dagster.training import heuristics
 from marin_dagster.training.heuristics import RunSize
 from marin_dagster.training.optimizers import MuonH, Optimizer
 
 COMPUTE_DTYPES = ("float32", "bfloat16")
+_WEIGHT = "a number that is not negative"
 
 
 def checkpoint_label(step: int) -> str:
@@ -45,8 +49,12 @@ class Train(Step):
     log_every: int = placement(10)  # Steps between waits for the device. Every step gets its row of metrics.
 
     def __post_init__(self) -> None:
+        if getattr(self.data, "produces", None) == "buckets":
+            raise UserError(f"{self._setting('data')} is a set of buckets. Pass its .mixture(), or one .bucket(...).")
         if isinstance(self.data, Input):
             object.__setattr__(self, "data", {self.data: 1.0})
+        elif isinstance(self.data, Mapping) and any(isinstance(key, MixtureReference | tuple) for key in self.data):
+            object.__setattr__(self, "data", self._with_buckets_spread(self.data))
         super().__post_init__()
 
     def check(self) -> None:
@@ -124,6 +132,20 @@ class Train(Step):
 
         return run_training(self, ctx)
 
+    def _with_buckets_spread(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
+        """A mixture of buckets may be a key. Once they are known, they share its weight in their own proportions."""
+        spread = {}
+        for key, weight in data.items():
+            if isinstance(key, MixtureReference):
+                spread[replace(key, as_pairs=True)] = weight
+            elif isinstance(key, tuple) and all(isinstance(pair, tuple) for pair in key):
+                require_number(self._setting("weight for buckets"), weight, _WEIGHT, lambda weight: weight >= 0)
+                total = math.fsum(share for _, share in key)
+                spread |= {cache: weight * share / total for cache, share in key}
+            else:
+                spread[key] = weight
+        return spread
+
     def _check_data(self) -> None:
         if not isinstance(self.data, Mapping) or not all(isinstance(cache, Input) for cache in self.data):
             raise UserError(
@@ -131,7 +153,7 @@ class Train(Step):
             )
         for cache, weight in self.data.items():
             setting = self._setting(f"weight for {cache.name}")
-            require_number(setting, weight, "a number that is not negative", lambda weight: weight >= 0)
+            require_number(setting, weight, _WEIGHT, lambda weight: weight >= 0)
         if not any(self.data.values()):
             raise UserError(f"{self._setting('data')} has no weight above 0. Give at least one token cache a weight.")
 

@@ -1,10 +1,13 @@
+import json
+
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers
 
-from marin_dagster.core import Store, UserError
-from marin_dagster.data import ExactDedup, Holdout, Ingest, Tokenize, Tokenizer
+from marin_dagster.core import Output, Store, UserError, step
+from marin_dagster.data import ExactDedup, Holdout, Ingest, Tokenize, Tokenizer, cache_writer
 from marin_dagster.data.cache import TokenCache
 from marin_dagster.data.loader import MixtureLoader
 from marin_dagster.launch import build as build_in
@@ -80,10 +83,54 @@ def test_the_digest_ignores_workers_and_shards(dataset, texts, tokenizer_folder,
     inputs = {"documents": dataset(texts), "tokenizer": Tokenizer.pretrained(tokenizer_folder())}
     one = build_in(Tokenize("one", **inputs), Store(tmp_path / "one"), inline=True)
     small_shards()
-    seven = build_in(Tokenize("seven", **inputs, workers=7), Store(tmp_path / "seven"), inline=True)
-    assert len(seven.files) > len(one.files)
-    assert seven.digest == one.digest
-    assert list(TokenCache(seven).documents()) == list(TokenCache(one).documents())
+    two = build_in(Tokenize("two", **inputs, workers=2), Store(tmp_path / "two"), inline=True)
+    assert len(two.files) > len(one.files)
+    assert two.digest == one.digest
+    assert list(TokenCache(two).documents()) == list(TokenCache(one).documents())
+
+
+def test_finished_shards_survive_a_failure(build, dataset, texts, tokenizer_folder, small_shards, monkeypatch):
+    small_shards()
+    inputs = {"documents": dataset(texts), "tokenizer": Tokenizer.pretrained(tokenizer_folder())}
+    whole, write, written = build(Tokenize("whole", **inputs, salt="whole")), cache_writer.write_token_shard, []
+
+    def fail_once(*arguments):
+        written.append(write(*arguments))
+        if len(written) == 3:
+            raise OSError("disk full")
+        return written[-1]
+
+    monkeypatch.setattr(cache_writer, "write_token_shard", fail_once)
+    with pytest.raises(Exception, match="disk full"):
+        build(Tokenize("tokens", **inputs))
+    resumed = build(Tokenize("tokens", **inputs))
+    assert (resumed.digest, resumed.metrics["resumed_shards"]) == (whole.digest, 2)
+    assert len(written) == 1 + sum(name.startswith("tokens/") for name in whole.files)
+    assert TokenCache(resumed).token_counts().tolist() == TokenCache(whole).token_counts().tolist()
+
+
+def test_rows_and_tokens_are_counted_by_source(build, tmp_path, tokenizer_folder):
+    records = [{"text": "abc", "source": "web"}, {"text": "de"}, {"text": "fghi", "source": "web"}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    documents = Ingest("notes", source=tmp_path / "in.jsonl")
+    cache = build(Tokenize("tokens", documents=documents, tokenizer=Tokenizer.pretrained(tokenizer_folder())))
+    assert cache.metrics["sources"] == {
+        "notes": {"read": 1, "kept": 1, "removed": {}, "tokens": 3},
+        "web": {"read": 2, "kept": 2, "removed": {}, "tokens": 9},
+    }
+    index = pq.ParquetFile(cache.path.local / "index/part-000000.parquet").read()
+    assert index["source"].to_pylist() == ["web", "notes", "web"]
+
+
+def test_an_empty_dataset_is_refused(build, tokenizer_folder):
+    @step(produces="documents", version=1)
+    def nothing(ctx):
+        return Output(content="nothing", result={"documents": 0, "bytes": 0})
+
+    tokenizer, empty = Tokenizer.pretrained(tokenizer_folder()), nothing("empty")
+    for declared in (Tokenize("tokens", documents=empty, tokenizer=tokenizer), Tokenizer.bpe("bpe", empty)):
+        with pytest.raises(UserError, match="There are no documents in empty"):
+            build(declared)
 
 
 def test_a_shortened_shard_is_never_read_as_good(build, dataset, texts):

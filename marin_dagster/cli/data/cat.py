@@ -9,11 +9,12 @@ from typing import Any
 from marin_dagster.cli.command import Reply, add_command, positive, store_of
 from marin_dagster.core import Artifact, UserError
 from marin_dagster.core.notices import Reading
+from marin_dagster.data.buckets.references import listed
 
 
 def register(commands: Any) -> None:
     parser = add_command(commands, "cat", cat)
-    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("name", metavar="NAME", help="NAME/LABEL for a bucket")
     parser.add_argument("--limit", type=positive, metavar="N")
 
 
@@ -24,6 +25,9 @@ def cat(args: argparse.Namespace, reply: Reply) -> None:
 
 
 def _print_records(artifact: Artifact, limit: int | None, reply: Reply) -> None:
+    if artifact.produces == "buckets":
+        names = listed((f"{artifact.name}/{label}" for label in artifact.result["buckets"]), most=5)
+        raise UserError(f"{artifact.name} is a set of buckets. Name one of them: {names}.")
     if artifact.produces not in ("documents", "tokens"):
         raise UserError(
             f"{artifact.name} holds {artifact.produces}, not documents or tokens. Try `marin-dagster show`."

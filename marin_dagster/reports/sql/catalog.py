@@ -68,7 +68,7 @@ class Catalog:
     def _by_plain_name(self, name: str) -> Artifact | None:
         if not re.fullmatch(r"\w+", name) and name.lower() not in map(str.lower, self._names):
             return None
-        wanted, found = _plain(name), []
+        wanted, found = _plain(name), list[Artifact]()
         for each, plain in self._names.items():
             if plain == wanted:
                 found += filter(None, [self._store.lookup(each)])

@@ -1,0 +1,1 @@
+"""Token caches by domain and quality."""
