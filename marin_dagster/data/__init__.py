@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from marin_dagster.data.decontamination.steps import Decontaminate
 from marin_dagster.data.dedup.steps import Dedup, ExactDedup
 from marin_dagster.data.holdout_steps import Holdout
 from marin_dagster.data.ingest.steps import Ingest
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from marin_dagster.data.documents import read_documents
 
 __all__ = [
+    "Decontaminate",
     "Dedup",
     "ExactDedup",
     "Holdout",

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 SHINGLE_WORDS = 5
-_SPACE, _SYMBOL, _ACCENT, _UNKNOWN, _LETTER, _SOLO = 0, 1, 2, 3, 4, 128
+_SPACE, _SYMBOL, _ACCENT, _UNKNOWN, LETTER, SOLO = 0, 1, 2, 3, 4, 128
 _SOLO_RANGES = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]")
 _NEWER_SYMBOLS = re.compile("[\u2000-\u2bff\u2e00-\u2e7f\ufe00-\ufe1f\U0001f000-\U0001faff]")
 _ACCENTS = re.compile("[\u0300-\u036f\u3099\u309a]")
@@ -32,20 +32,21 @@ def _code(character: str) -> int:
     if _ACCENTS.match(character):
         return _ACCENT
     if _SOLO_RANGES.match(character):
-        return _SOLO + ord(character) * 0x9E3779B1 % 2**32 // 2**25
+        return SOLO + ord(character) * 0x9E3779B1 % 2**32 // 2**25
     category = unicodedata.ucd_3_2_0.category(character)
     if category[0] in "PSZ" or category in ("Cc", "Cf") or _NEWER_SYMBOLS.match(character):
         return _SYMBOL
     if category != "Cn":
         character = unicodedata.ucd_3_2_0.normalize("NFKC", character).casefold()[0]
-    return _LETTER + (ord(character) - _LETTER) % (_SOLO - _LETTER)
+    return LETTER + (ord(character) - LETTER) % (SOLO - LETTER)
 
 
 _ASCII = bytes(_code(chr(point)) for point in range(128)).ljust(256)
 _CODES = np.full(0x110000, _UNKNOWN, np.uint8)
 
 
-def _fold(text: str, composed: bool = False) -> bytes:
+def fold(text: str, composed: bool = False) -> bytes:
+    """A byte for each character: from LETTER up for letters and digits, and from SOLO up where one is a word."""
     if text.isascii():
         return text.encode().translate(_ASCII)
     points = np.frombuffer(text.encode("utf-32-le"), "<u4")
@@ -54,7 +55,7 @@ def _fold(text: str, composed: bool = False) -> bytes:
             _CODES[point] = _code(chr(point))
         codes = _CODES.take(points).tobytes()
     if _ACCENT in codes and not composed:
-        return _fold(unicodedata.normalize("NFC", text), composed=True)
+        return fold(unicodedata.normalize("NFC", text), composed=True)
     return codes
 
 
@@ -69,7 +70,7 @@ class Words:
     """The words of several texts, one after another."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        folded = [_fold(text) for text in texts]
+        folded = [fold(text) for text in texts]
         # Leaving out symbols would make strangers of this kind look alike.
         folded = [b"" if codes.count(_SYMBOL) > 0.8 * len(codes) else codes for codes in folded]
         self._codes = np.frombuffer(bytes(1).join([b"", *folded, bytes(8 * _LANES)]), np.uint8)
@@ -107,16 +108,16 @@ class Words:
         """[words]: how many words a person would count for each. A lone `=` is one, and a URL only a few."""
         follows_space = np.cumsum((self._codes[:-1] == _SPACE) & (self._codes[1:] != _SPACE), dtype=np.int32)
         spaced = np.minimum(np.diff(follows_space[self._starts - 1], prepend=0), 3)
-        stands_alone = self._is_piece | (self._codes[self._starts] >= _SOLO)
+        stands_alone = self._is_piece | (self._codes[self._starts] >= SOLO)
         return np.where(spaced > 0, spaced, np.where(stands_alone, 1, np.maximum(self._sizes / 5, 0.5)))
 
 
 def _find_words(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each word's start and size, and whether it was cut from a longer run. `codes` begins and ends with a space."""
-    is_word = codes >= _LETTER
+    is_word = codes >= LETTER
     joined = is_word[:-1] & is_word[1:]
-    if codes.max() >= _SOLO:
-        joined &= (codes[:-1] | codes[1:]) < _SOLO
+    if codes.max() >= SOLO:
+        joined &= (codes[:-1] | codes[1:]) < SOLO
 
     def spans() -> tuple[np.ndarray, np.ndarray]:
         starts = np.flatnonzero(is_word[1:] > joined) + 1

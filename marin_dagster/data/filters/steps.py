@@ -9,7 +9,7 @@ from marin_dagster.core import Context, Files, Input, Output, UserError, has_ref
 from marin_dagster.core.validation import require_counts
 from marin_dagster.data.filters.blocks import Block
 from marin_dagster.data.filters.presets import Rules, declared, expanded
-from marin_dagster.data.stages.steps import Sieve, Stage, as_inputs
+from marin_dagster.data.stages.steps import Sieve, Stage, as_inputs, require_encoding
 from marin_dagster.data.stages.workers import Workers
 
 
@@ -150,10 +150,7 @@ class HostSignals(Stage):
         is_list = isinstance(self.columns, list | tuple) and {*map(type, self.columns)} == {str}
         if self.columns is not None and not is_list:
             raise UserError(f"{self.name}: columns is {self.columns!r}. Give a list of names, or None for all.")
-        try:
-            "".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise UserError(f"{self.name}: there is no encoding {self.encoding!r}. Use one such as 'cp1252'.") from None
+        require_encoding(self.name, self.encoding)
 
     def build(self, ctx: Context) -> Output:
         with Workers(ctx, self.workers) as workers:

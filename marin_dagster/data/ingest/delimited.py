@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import IO, Any, NamedTuple
@@ -64,6 +64,10 @@ class CsvReader(Reader):
             elif len(cells[text]) > 200 or [_name(cell) for cell in cells[: len(names)]] != names:
                 yield {key: cell for key, cell in zip(keys, cells, strict=False) if cell or key in required}
 
+    def key_among(self, rows: Sequence[Sequence[str]]) -> str:
+        """The name that marks the header. `rows` is the first lines, each split at every likely delimiter in turn."""
+        return self.options.text_field
+
     def _header(self, head: list[bytes]) -> _Header:
         filled = [number for number, line in enumerate(head) if line.strip()]
         stated = _STATED.fullmatch(head[filled[0]])
@@ -73,6 +77,7 @@ class CsvReader(Reader):
         usual = "\t" if re.search(r"\.(tsv|tab)\b", self.source_name.lower()) else ","
         delimiters = stated[1].decode("latin-1") if stated else dict.fromkeys(usual + _DELIMITERS)
         tables = [_first_rows(texts, delimiter) for delimiter in delimiters]
+        self.text_key = self.key_among([row.cells for row in sorted(chain(*tables), key=lambda row: row.line)])
         found = [row for rows in tables for row in rows if _name(self.text_key) in map(_name, row.cells)]
         # A title has fewer cells than the header. A row with as many is a header without the text field.
         for header in sorted(found, key=lambda row: (_width(row) == 1, row.line, -len(row.cells))):

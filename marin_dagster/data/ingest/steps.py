@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from marin_dagster.core import Context, Files, Output, UserError
 from marin_dagster.core.validation import require_counts, require_number
 from marin_dagster.data.records import MOST_BYTES
-from marin_dagster.data.stages.steps import Stage
+from marin_dagster.data.stages.steps import Stage, require_encoding
 from marin_dagster.data.stages.workers import Workers
 
 FORMATS = ("text", "jsonl", "json", "parquet", "csv", "html", "warc")
@@ -67,10 +67,7 @@ class Ingest(Stage):
                 raise UserError(f"{self.name}: {field} is {value!r}. Set it to a name.")
         if self.format not in (None, *FORMATS):
             raise UserError(f"{self.name}: format is {self.format!r}. Use one of {', '.join(FORMATS)}.")
-        try:
-            "".encode(self.encoding or "utf-8")
-        except (LookupError, TypeError, ValueError):
-            raise UserError(f"{self.name}: unknown encoding {self.encoding!r}. Use a name like 'cp1252'.") from None
+        require_encoding(self.name, self.encoding)
 
     def build(self, ctx: Context) -> Output:
         with Workers(ctx, self.workers) as workers:

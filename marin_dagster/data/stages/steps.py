@@ -45,3 +45,10 @@ def require_inputs(step: Step, field: str) -> None:
     value = getattr(step, field)
     if not isinstance(value, list | tuple) or not value:
         raise UserError(f"{step.name}: {field} must be a list of one or more steps that produce {step.accepts[field]}.")
+
+
+def require_encoding(step: str, encoding: str | None) -> None:
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, TypeError, ValueError):
+        raise UserError(f"{step}: unknown encoding {encoding!r}. Use a name like 'cp1252'.") from None

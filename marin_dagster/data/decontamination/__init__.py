@@ -1,0 +1,1 @@
+"""Keeps eval items and validation documents out of training data."""
