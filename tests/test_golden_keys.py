@@ -23,9 +23,26 @@ def identities(folder):
     (folder / "a.txt").write_text("a")
     files = md.Files(folder / "a.txt").observe()
     documents, tokens, model = artifact("documents"), artifact("tokens"), artifact("checkpoint")
+    judge = md.Judge("judge", url="http://127.0.0.1:8000/v1")
     steps = [
         md.Ingest("ingest", source=files),
         md.ExactDedup("exact-dedup", inputs=[documents]),
+        md.Dedup("dedup", inputs=[documents]),
+        md.Decontaminate("decontaminate", documents=documents, against=files),
+        md.Filter("filter", documents=documents, rules="web"),
+        md.Transform("transform", documents=documents, blocks=[md.Block("PIIFormatter")]),
+        md.Annotate("annotate", documents=documents, function=len),
+        md.HostSignals("hosts", documents=documents, table=files),
+        md.Select("select", documents=documents, where="true"),
+        md.Label("label", documents=documents, judge=judge),
+        md.IntruderTest("intruders", documents=documents, judge=judge),
+        md.QualityClassifier("ngrams", labels=documents),
+        md.QualityClassifier("transformer", labels=documents, model=md.PooledTransformer()),
+        md.Quality("quality", documents=documents, scorer=artifact("classifier")),
+        md.DomainModel("domain-model", documents=documents),
+        md.Domains("domains", documents=documents),
+        md.Buckets("buckets", documents=documents, tokenizer=artifact("tokenizer")),
+        md.DataReport("data-report", stages=[documents], covers={"documents": ["key", "digest"]}),
         md.Holdout("holdout", documents=documents, part="train"),
         md.Tokenizer.bpe("bpe", [documents]),
         md.Tokenizer.pretrained("owner/name", "pretrained", revision="1" * 40),

@@ -16,7 +16,7 @@ from marin_dagster.core.fields import Link, replace_links, with_fields
 from marin_dagster.core.gates import Verdict, blocking_failure, failure_behind, judge
 from marin_dagster.core.graph import with_ancestors
 from marin_dagster.core.identity import Identifier, Identity
-from marin_dagster.core.references import ChildReference, ResultReference
+from marin_dagster.core.references import ChildReference, Reference, ResultReference
 from marin_dagster.core.sources import Source, Stored
 from marin_dagster.core.steps import Step
 from marin_dagster.core.store import Store
@@ -73,6 +73,14 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _files_read(step: Step) -> Iterator[str]:
+    for link in step.links:
+        if isinstance(link, Step):
+            yield link.name
+        elif isinstance(link, Reference) and link.needs_files:
+            yield link.step.name
 
 
 class Planner:
@@ -138,7 +146,7 @@ class Planner:
                     self._forced[step.name] = loss
                     unsettled = True
             if decision.action == "build":
-                self.needed.update(link.name for link in step.links if isinstance(link, Step))
+                self.needed.update(_files_read(step))
         return unsettled
 
     def _loss(self, decision: Decision) -> str | None:
@@ -146,7 +154,7 @@ class Planner:
             return None
         if decision.retired:
             return "its files are needed, and its last generation was retired"
-        problems = decision.artifact.damage()
+        problems = decision.step.find_damage(decision.artifact)
         more = f", and {len(problems) - 1} more files are damaged" if len(problems) > 1 else ""
         return f"its artifact is damaged: {problems[0]}{more}" if problems else None
 
@@ -164,8 +172,7 @@ class Planner:
 
     def lacks_files(self, step: Step) -> bool:
         """Whether a step that has turned out to be a build needs files that are lost, and so a new plan."""
-        parents = (link.name for link in step.links if isinstance(link, Step))
-        return any(self._loss(self.decisions[name]) for name in parents if name not in self.needed)
+        return any(self._loss(self.decisions[name]) for name in _files_read(step) if name not in self.needed)
 
     def settle(self, decision: Decision, artifact: Artifact) -> None:
         """Records what a build gave, for the steps below it."""

@@ -23,6 +23,11 @@ class Reference(Link, ABC):
     def declared(self) -> list[Any]:
         """What was asked of `step`, as config values."""
 
+    @property
+    def needs_files(self) -> bool:
+        """Whether `step` is to be built again if its files are lost. Most references need its record only."""
+        return False
+
     def __bool__(self) -> bool:
         raise UserError(
             f"A result of {self.step.name!r} is not known while steps are being declared, so it cannot be tested. "
@@ -79,6 +84,10 @@ class ChildReference(Reference):
 
     def declared(self) -> list[Any]:
         return [self.label]
+
+    @property
+    def needs_files(self) -> bool:
+        return self.step.is_made_of_children
 
 
 def has_references(config: Any) -> bool:

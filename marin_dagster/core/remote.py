@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _TIMEOUT_SECONDS = 60
 _PAUSES = (0.5, 2.0)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class RemoteFile(StorePath):
@@ -144,7 +144,7 @@ def _get(url: str, receive: Callable[[HTTPResponse], T]) -> T:
                 return receive(response)
         except HTTPError as error:
             cause = f"the server answered {error.code} {responses.get(error.code, '')}".rstrip()
-            if error.code not in _PASSING_STATUSES:
+            if error.code not in PASSING_STATUSES:
                 break
         except (EOFError, IncompleteRead):
             cause = "the download was cut short"

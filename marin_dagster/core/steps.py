@@ -50,6 +50,8 @@ class Step(_Declaration):
     produces: ClassVar[str] = "files"
     accepts: ClassVar[Mapping[str, str]] = {}
     """For each field named here, what its inputs must produce."""
+    is_made_of_children: ClassVar[bool] = False
+    """Whether its children are its result, and so must stay whole. Checkpoints, by contrast, come and go."""
 
     name: str = dataclasses.field(kw_only=False, metadata={"placement": True})
     compute: str = placement("default")
@@ -113,6 +115,10 @@ class Step(_Declaration):
     @abstractmethod
     def build(self, ctx: Context) -> Output | Mapping[str, Any] | None:
         """Writes files under `ctx.out`. A mapping that it returns is short for `Output(result=mapping)`."""
+
+    def find_damage(self, artifact: Artifact) -> list[str]:
+        """What is missing or changed in one of its artifacts. If that is anything, a run builds it again."""
+        return artifact.damage()
 
     def estimate_flops(self) -> float | None:
         """The arithmetic that building it takes, for plans and budgets. None if that is slight or not known."""

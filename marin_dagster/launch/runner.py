@@ -193,7 +193,7 @@ class Runner:
     def _build(self, decision: Decision, emit: Callable[[Event], None]) -> Outcome:
         assert decision.key
         # Looked up again, since another run may have replaced the damaged generation by now.
-        if (present := self._store.get(decision.key)) and (problems := present.damage()):
+        if (present := self._store.get(decision.key)) and (problems := decision.step.find_damage(present)):
             present.retire(f"damaged: {problems[0]}")
         for holder in self._policy.holds.get(decision.name, ()):
             Holds(self._store, holder).place(decision.key)

@@ -14,7 +14,7 @@ def register(commands: Any) -> None:
     parser = add_command(commands, "decontaminate", decontaminate)
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("input", metavar="INPUT", help="a dataset's name")
-    several = {"nargs": "+", "action": "extend", "default": []}
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument("--against", **several, metavar="FILE", help="eval files, folders, globs or URLs, or a task")
     parser.add_argument("--validation", **several, metavar="NAME", help="datasets whose near copies go too")
     parser.add_argument("--field", action="append", metavar="F", help="holds the question; default: found by name")

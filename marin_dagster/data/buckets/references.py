@@ -48,6 +48,10 @@ def buckets_of(artifact: Artifact) -> list[Bucket]:
 class _BucketsReference(ResultReference):
     path: tuple[str | int, ...] = ()
 
+    @property
+    def needs_files(self) -> bool:
+        return True
+
     def map(self, function: Callable[[Any], Any]) -> Any:
         raise UserError(f"Buckets of {self.step.name} cannot be mapped. Use {self.step.name}.mixture(weight=...).")
 

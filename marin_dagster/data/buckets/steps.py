@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from marin_dagster.core import Context, Input, Output, UserError, has_references, placement
+from marin_dagster.core import Artifact, Context, Input, Output, UserError, has_references, placement
 from marin_dagster.core.validation import require_counts, require_number
 from marin_dagster.data.buckets.layout import Domain
 from marin_dagster.data.buckets.references import Bucket, BucketReference, MixtureReference
@@ -24,6 +24,7 @@ class Buckets(Stage):
         "quality": "attributes",
     }
     produces: ClassVar[str] = "buckets"
+    is_made_of_children: ClassVar[bool] = True
 
     documents: Input
     tokenizer: Input
@@ -87,6 +88,14 @@ class Buckets(Stage):
             if function is not None and not callable(function):
                 raise UserError(f"{self.name}: mixture takes functions of a bucket, not {function!r}.")
         return MixtureReference(self, weight=weight, where=where)
+
+    def find_damage(self, artifact: Artifact) -> list[str]:
+        caches = {cache.name.rpartition("/")[2]: cache for cache in artifact.children()}
+        return artifact.damage() + [
+            f"in the bucket {label}, {problem}"
+            for label in artifact.result["buckets"]
+            for problem in (caches[label].damage() if label in caches else ["all files are gone"])
+        ]
 
     def build(self, ctx: Context) -> Output:
         with Workers(ctx, self.workers) as workers:

@@ -1,7 +1,7 @@
 """Finds patterns in texts, with array arithmetic on their letters.
 
 A pattern is indexed by windows of 16 letters, one at every eighth, and a text is looked up at every letter. Hits that
-agree on where the pattern would begin are one occurrence, whose score is the share of the pattern's windows that it has.
+agree on where the pattern would begin are one occurrence, scored by the share of the pattern's windows that it has.
 A short pattern has too few windows for that to mean much, so it must be there whole, and is compared byte by byte.
 """
 

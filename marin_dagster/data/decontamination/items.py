@@ -1,11 +1,11 @@
 """Benchmarks as items, each with the patterns that give it away."""
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -110,8 +110,13 @@ def _template(texts: Sequence[str]) -> tuple[int, int]:
     """How many characters at the start and at the end are lines or labels that all the texts share."""
     if len(distinct := list(set(texts))) < _LEAST_TEMPLATED:
         return 0, 0
-    start, end = os.path.commonprefix(distinct), os.path.commonprefix([text[::-1] for text in distinct])
+    start, end = _shared_start(distinct), _shared_start([text[::-1] for text in distinct])
     return max(start.rfind("\n"), start.rfind(": ")) + 1, end.rfind("\n") + 1
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    pairs = zip(min(texts), max(texts), strict=False)
+    return "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _inside(text: str, start: int, end: int) -> str:

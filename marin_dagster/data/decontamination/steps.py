@@ -77,6 +77,6 @@ class Decontaminate(Sieve):
             )
 
     @property
-    def _against(self) -> Sequence[object]:
+    def _against(self) -> Sequence[Any]:
         assert isinstance(self.against, list | tuple)
         return self.against

@@ -13,10 +13,10 @@ import polars as pl
 from marin_dagster.core import Artifact, Output, StorePath
 from marin_dagster.data.accounts import OTHERS, code_block
 from marin_dagster.data.domains.model import Model
-from marin_dagster.data.domains.sampling import Grouping, Picked, draw, pick
 from marin_dagster.data.domains.terms import spell_terms
 from marin_dagster.data.stages.attributes import Attributes, annotate
 from marin_dagster.data.stages.parts import Batch, split_into_parts
+from marin_dagster.data.stages.sampling import Grouping, Picked, draw, pick
 from marin_dagster.data.stages.workers import Workers
 
 # Of each domain: the documents and characters that its terms come from, and how much of it is shown.

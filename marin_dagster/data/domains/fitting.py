@@ -12,10 +12,10 @@ from marin_dagster.core import Artifact, HubFiles, StorePath, UserError
 from marin_dagster.data.domains.embedders import Embedder, StaticEmbedder, TermEmbedder
 from marin_dagster.data.domains.kmeans import balance, kmeans, merge
 from marin_dagster.data.domains.model import Model, domain_scores
-from marin_dagster.data.domains.sampling import Picked, draw, pick
 from marin_dagster.data.domains.steps import STATIC_FILES, Fitting, StaticEmbedding
 from marin_dagster.data.domains.terms import BITS, count_terms
 from marin_dagster.data.stages.parts import Part, split_into_parts
+from marin_dagster.data.stages.sampling import Picked, draw, pick
 from marin_dagster.data.stages.workers import Workers
 
 # Term counts are far larger than vectors, so the SVD sees fewer documents.

@@ -10,7 +10,7 @@ from typing import ClassVar
 from marin_dagster.core import Context, Files, Gate, HubFiles, Input, Output, UserError
 from marin_dagster.core.fields import Link
 from marin_dagster.core.validation import require_count, require_counts, require_number
-from marin_dagster.data.stages.steps import Stage
+from marin_dagster.data.stages.steps import Stage, require_seed
 from marin_dagster.data.stages.workers import Workers
 
 STATIC_FILES = ("config.json", "model.safetensors", "tokenizer.json")
@@ -90,17 +90,8 @@ class Fitting(Stage):
             )
 
     def _gate_on(self, figure: str, explained_by: str | None = None) -> None:
-        """A gate of the user's on the same figure stands instead."""
-        bound = self.max_imbalance
-        if bound is not None and not isinstance(bound, Link) and all(gate.name != figure for gate in self.gates):
-            object.__setattr__(self, "gates", (*self.gates, Gate(figure, at_most=bound, explained_by=explained_by)))
-
-
-def require_seed(step: Stage) -> None:
-    seed = getattr(step, "seed", 0)
-    require_number(
-        f"{step.name}: seed", seed, "a whole number from 0 to 2**32 - 1", lambda n: 0 <= n < 2**32 and n % 1 == 0
-    )
+        if self.max_imbalance is not None and not isinstance(self.max_imbalance, Link):
+            self.add_default_gate(Gate(figure, at_most=self.max_imbalance, explained_by=explained_by))
 
 
 class DomainModel(Fitting):

@@ -72,7 +72,9 @@ class HostTable:
             reader = pyarrow.csv.open_csv(
                 io.BufferedReader(_Encoded(chain([body], chunks))),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter, newlines_in_values=True, invalid_row_handler=_skip_if_blank),
+                pyarrow.csv.ParseOptions(
+                    delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_if_blank
+                ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), include_columns=[*chosen]),
             )
             with closing(reader):

@@ -16,10 +16,10 @@ import polars as pl
 
 from marin_dagster.core import Artifact, Output, StorePath, UserError
 from marin_dagster.data.accounts import OTHERS
-from marin_dagster.data.filters.fields import field_of
 from marin_dagster.data.filters.host_tables import HostTable, usual_form
 from marin_dagster.data.filters.host_values import Tally, kind_of, typed
 from marin_dagster.data.stages.attributes import Attributes, annotate
+from marin_dagster.data.stages.fields import field_of
 from marin_dagster.data.stages.parts import Batch, Part, split_into_parts
 from marin_dagster.data.stages.workers import Done, Workers
 from marin_dagster.data.tables import TableWriter

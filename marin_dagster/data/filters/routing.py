@@ -14,9 +14,9 @@ from datatrove.pipeline.formatters.base import BaseFormatter
 from marin_dagster.core import Artifact, Output, StorePath, UserError
 from marin_dagster.data.filters.blocks import Block
 from marin_dagster.data.filters.documents import as_document, as_row, draw_by_document, labels_of, reason_of
-from marin_dagster.data.filters.fields import field_of
 from marin_dagster.data.filters.making import blamed, make
 from marin_dagster.data.rows import Removed, Row
+from marin_dagster.data.stages.fields import field_of
 from marin_dagster.data.stages.parts import Part, split_into_parts
 from marin_dagster.data.stages.sifting import sift
 from marin_dagster.data.stages.workers import Workers

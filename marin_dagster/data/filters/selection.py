@@ -11,9 +11,9 @@ import polars as pl
 
 from marin_dagster.core import Artifact, Output, StorePath, UserError
 from marin_dagster.data.filters.conditions import Condition, first_line
-from marin_dagster.data.filters.fields import field_of
 from marin_dagster.data.rows import Removed, Row
 from marin_dagster.data.stages.attributes import Attributes
+from marin_dagster.data.stages.fields import field_of
 from marin_dagster.data.stages.parts import Batch, Part, split_into_parts
 from marin_dagster.data.stages.sifting import sift
 from marin_dagster.data.stages.workers import Workers

@@ -19,6 +19,11 @@ class Stage(Step):
         require_counts(self, "workers")
         super().__post_init__()
 
+    def add_default_gate(self, gate: Gate) -> None:
+        """A gate of the user's by the same name stands instead."""
+        if all(own.name != gate.name for own in self.gates):
+            object.__setattr__(self, "gates", (*self.gates, gate))
+
 
 class Sieve(Stage):
     """A stage that removes documents. Its gate `source_loss` blocks if a source loses more than `max_loss`."""
@@ -52,3 +57,8 @@ def require_encoding(step: str, encoding: str | None) -> None:
         "".encode(encoding or "utf-8")
     except (LookupError, TypeError, ValueError):
         raise UserError(f"{step}: unknown encoding {encoding!r}. Use a name like 'cp1252'.") from None
+
+
+def require_seed(step: Stage) -> None:
+    wanted = "a whole number from 0 to 2**32 - 1"
+    require_number(f"{step.name}: seed", getattr(step, "seed", 0), wanted, lambda n: 0 <= n < 2**32 and n % 1 == 0)

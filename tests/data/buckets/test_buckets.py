@@ -95,7 +95,7 @@ def test_a_bucket_is_what_tokenize_gives_for_its_documents(any_store, lab, tmp_p
 
 def test_results_metrics_and_the_golden_digest(build, lab, tmp_path, small_shards):
     parent = build(lab.declare())
-    assert (Buckets.version, parent.digest) == (1, "GOLDEN")
+    assert (Buckets.version, parent.digest) == (1, "a078ff87bf2d87e42714b23fb252130c5c8b38f3b03da74f627754b6b3ca3c8e")
     facts = dict(parent.result["buckets"]["1-q0-2"], digest=None)
     sizes = {"documents": 13, "tokens": 13 * 23, "bytes": 13 * 22, "digest": None}
     assert facts == {"domains": [1], "levels": [0, 2], "quality": [0, 0.6], **sizes}
@@ -123,7 +123,7 @@ def test_bad_labels_are_refused(build, lab, dataset, monkeypatch):
         ({"domains": lab.labels, "domain_column": "cluster"}, "no column 'cluster'. Set domain_column to one of"),
         ({"domains": lab.labels, "domain_column": "quality"}, "'quality' of labels is Float32"),
         ({"quality": lab.labels, "quality_column": "domain"}, r"the quality [23], which is not from 0 to 1"),
-        ({"domain_field": "q"}, "domain of document 'd0' is 0.0"),
+        ({"domain_field": "q"}, "domain of document 'd1' is 0.1"),
         ({"domain_field": "sorce"}, "no document has the field 'sorce'"),
         ({"quality": lab.labels, "documents": dataset(["other"])}, "attributes of other documents"),
         ({"domains": "source"}, "pass domain_field='source'"),
@@ -224,6 +224,6 @@ def test_a_failed_build_resumes(build, lab, small_shards, monkeypatch):
 
 def test_cat(build, lab, shell):
     build(lab.declare())
-    rows = map(json.loads, shell.run("data", "cat", "buckets/_tail").stdout.splitlines())
+    rows = map(json.loads, shell.text("data", "cat", "buckets/_tail").splitlines())
     assert [row["text"] for row in rows] == [one["text"] for one in RECORDS if one["d"] > 1]
-    assert "Name one of them: 'buckets/0-q0'" in shell.run("data", "cat", "buckets", code=1).stderr
+    assert "Name one of them: 'buckets/0-q0'" in shell.error("data", "cat", "buckets")

@@ -40,7 +40,7 @@ def test_dicts_give_typed_columns_whatever_the_shards_and_workers(build, records
     assert whole.result["columns"] == {"half": "Float64", "late": "String", "odd": "Boolean"}
     assert table(whole, "attributes").drop("id", "source").rows()[90:92] == [(45, None, False), (45.5, "x", True)]
     assert whole.metrics["nulls"] == {"half": 0, "late": 91, "odd": 0}
-    assert whole.digest == "GOLDEN_ANNOTATE"
+    assert whole.digest == "c94de71d942afb1f4935820ca44fb068a0e7195e8026ef33c2c629990daf7558"
     small_shards()
     cut = build(
         Annotate("a", documents=dataclasses.replace(raw, salt="cut"), function=describe, batch_size=3, workers=2)

@@ -63,8 +63,8 @@ def test_each_preset_removes_junk_and_keeps_good_text(build, records):
     artifact = build(Filter("f", documents=raw, rules={one: one for one in PRESETS}, by="kind", max_loss=None))
     only_code_knows = {f"{one}/{name}" for one in PRESETS if one != "code" for name in ("generated", "minified")}
     assert [name for name in kept(artifact) if name not in only_code_knows] == [f"{one}/good" for one in PRESETS]
-    assert artifact.deterministic
-    assert artifact.digest == "GOLDEN_FILTER"
+    assert artifact.entry.record["deterministic"]
+    assert artifact.digest == "680233c7bcfa8196f4be686843ba636417c4766a88cba9b52a83bd62fe0789b4"
 
 
 def test_code_maths_and_other_languages_survive_their_presets(build, records, corpus):
@@ -152,7 +152,7 @@ def test_the_value_itself_wins_then_the_longest_glob_then_the_default(build, rec
     rules = {"g*": drop("a|b"), "go*": drop("a|c"), "go": [drop("b"), drop("c")], "3": []}
     artifact = build(Filter("f", documents=raw, rules=rules, by="meta.kind", default=drop("a")))
     assert kept(artifact) == ["go/a", "gopher/b", "gap/c", "rust/b", "rust/c", "None/b", "None/c", "3/a", "3/b", "3/c"]
-    assert not artifact.deterministic
+    assert not artifact.entry.record["deterministic"]
 
 
 def test_formatters_can_be_among_the_rules(build, records):

@@ -46,7 +46,7 @@ def test_hosts_match_or_fall_back_to_their_nearest_parent(signals, table):
     assert frame.select("score", "topic", "safe").rows()[:2] == [(0.5, "news", True), (0.001, None, False)]
     assert artifact.metrics["matches"] == {"host": 2, "parent": 2, "none": 2, "no_url": 2}
     assert {source: one["match_rate"] for source, one in artifact.metrics["sources"].items()} == {"a": 1, "b": 0}
-    assert artifact.digest == "GOLDEN_HOSTS"
+    assert artifact.digest == "663e131430066db9e19668fb7dc41d8ec8c33b628fd0ec7bb94c287517a4ba7f"
     exact = table(signals(CLEAN, parent_domains=False, columns="Rank"), "attributes")
     assert exact.drop("id", "source").rows()[:2] == [(1, "host"), (None, None)]
 
@@ -78,7 +78,8 @@ def test_many_files_and_shards_give_the_same_and_feed_select(any_store, records,
     step = dataclasses.replace(step, documents=dataclasses.replace(raw, salt="cut"), workers=2, salt="cut")
     assert launch.build(step, any_store, inline=True).digest == whole.digest
     assert (whole.metrics["match_rate"], whole.metrics["hosts"]) == (0.9, 90)
-    best = launch.build(Select("best", documents=raw, attributes=step, where="rank < 2"), any_store, inline=True)
+    best = Select("best", documents=step.documents, attributes=step, where="rank < 2")
+    best = launch.build(best, any_store, inline=True)
     assert [one["source_id"] for one in read_documents(best)] == ["d0", "d43"]
 
 

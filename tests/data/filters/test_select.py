@@ -51,7 +51,7 @@ def test_each_removal_has_its_reason_and_nulls_are_told_apart(select, table):
     artifact = select({"poor": "quality > 0.5", "old": "year > 2000"})
     reasons = dict(table(artifact, "removed").select("source_id", "reason").iter_rows())
     assert reasons == {"d1": "poor", "d2": "old (null)", "d3": "old"}
-    assert artifact.digest == "GOLDEN_SELECT"
+    assert artifact.digest == "27bf761b96a88aa7048d72b2cecb38c216a22e694f4f145979a2478d0dac246f"
 
 
 def test_attributes_line_up_with_documents_that_are_cut_another_way(build, records, small_shards):

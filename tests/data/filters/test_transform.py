@@ -104,7 +104,7 @@ def test_every_row_is_accounted_for_under_its_block(build, records, table, tmp_p
     }
     assert {*removed["id"]} <= {*table(build(raw), "documents")["id"]}
     assert [artifact.metrics[name] for name in ("read", "kept", "changed", "added")] == [7, 2, 1, {}]
-    assert artifact.digest == "GOLDEN_TRANSFORM"
+    assert artifact.digest == "67d04817c6fb659bbbb2f83ab5e10d5283472cbfa1e2f34a47f2bc04bcba9ac4"
 
 
 def test_the_first_piece_of_a_split_takes_its_place_and_the_others_are_added(build, records):
@@ -161,7 +161,6 @@ def test_files_that_blocks_write_are_kept_and_a_block_that_only_writes_passes_ro
 
 
 def test_a_stats_block_with_a_config_object_fills_extra(build, records):
-    pytest.importorskip("tldextract")
     top = Block("TopKConfig", top_k_groups=[], top_k=5)
     blocks = Block("DocStats", groups_to_compute=["summary"], top_k_config=top)
     artifact = build(Transform("stats", documents=records(["a1", "abcd"]), blocks=blocks))

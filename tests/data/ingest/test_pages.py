@@ -102,6 +102,9 @@ def test_a_wat_file_says_why_it_has_no_text(build, shared_data):
         build(Ingest("wat", source=shared_data / "formats/whirlwind.warc.wat.gz"))
 
 
+GOLDEN = "79da268e47d4de8b9cd95f754b9ee81bc0077edf836dc4ffcec99599dc8c6eb6"
+
+
 def test_the_output_of_each_format_is_fixed(build, tmp_path):
     """If this fails, bump Ingest's version."""
     files = {
@@ -113,4 +116,4 @@ def test_the_output_of_each_format_is_fixed(build, tmp_path):
     (tmp_path / "in").mkdir()
     for name, data in files.items():
         (tmp_path / "in" / name).write_bytes(data)
-    assert build(Ingest("all", source=tmp_path / "in", label="mixed")).digest == "GOLDEN"
+    assert build(Ingest("all", source=tmp_path / "in", label="mixed")).digest == GOLDEN
