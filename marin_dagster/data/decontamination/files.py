@@ -31,7 +31,7 @@ class _AnyCsv(CsvReader):
         names = [[cell.replace("\ufeff", "").strip() for cell in row] for row in rows]
         widest = max(map(len, names), default=0)
         # A title may be called "Questions" too, so the widest rows come first.
-        headers = sorted((row for row in names if all(map(_NAME.fullmatch, row))), key=lambda row: len(row) < widest)
+        headers = sorted((row for row in names if all(map(_NAME.fullmatch, row))), key=lambda row: -len(row))
         cells = [cell for row in headers for cell in row if cell]
         if self.stated:
             wanted = {name.strip().casefold() for name in self.stated}

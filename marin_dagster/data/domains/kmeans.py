@@ -11,6 +11,7 @@ from marin_dagster.data.domains.vectors import ONE, blocks, similarities, unit
 
 # More equal vectors than a cluster may hold would be passed around for ever.
 _MOST_ROUNDS = 300
+_JOINT_ROUNDS = 4
 
 
 def balance(scores: np.ndarray, limit: int, least_rise: int = 16) -> tuple[np.ndarray, np.ndarray]:
@@ -21,18 +22,20 @@ def balance(scores: np.ndarray, limit: int, least_rise: int = 16) -> tuple[np.nd
     """
     offsets, labels = np.zeros(scores.shape[1], np.int32), scores.argmax(axis=1)
     best = (len(scores) + 1, offsets, labels)
-    for _ in range(_MOST_ROUNDS):
+    for number in range(1, _MOST_ROUNDS + 1):
         sizes = np.bincount(labels, minlength=len(offsets))
         if sizes.max() < best[0]:
             best = (int(sizes.max()), offsets.copy(), labels.copy())
         if sizes.max() <= limit:
             break
-        for column in np.flatnonzero(sizes > limit):
-            rows = np.flatnonzero(labels == column)
+        # Full columns can pass a row back and forth in tiny steps, so now and then they all rise together.
+        together = number % _JOINT_ROUNDS == 0 and sizes.min() < limit
+        for columns in [np.flatnonzero(sizes >= limit)] if together else np.flatnonzero(sizes > limit)[:, None]:
+            rows = np.flatnonzero(np.isin(labels, columns))
             others = scores[rows] - offsets
-            own, others[:, column] = others[:, column].copy(), np.iinfo(np.int32).min
-            margins, excess = own - others.max(axis=1), len(rows) - limit
-            offsets[column] += max(np.partition(margins, excess - 1)[excess - 1] + 1, least_rise)
+            own, others[:, columns] = others.max(axis=1), np.iinfo(np.int32).min
+            margins, excess = own - others.max(axis=1), len(rows) - limit * len(columns)
+            offsets[columns] += max(np.partition(margins, excess - 1)[excess - 1] + 1, least_rise)
             labels[rows] = (scores[rows] - offsets).argmax(axis=1)
         offsets -= offsets.min()
     return best[1:]

@@ -49,7 +49,7 @@ def train(
 
 def _held_out(labels: Labels, share: float, seed: int) -> np.ndarray:
     """At least one group. A text that is held out in one group is held out in all."""
-    ranks = combine(np.full(1, (seed + 1) % 2**64, np.uint64), labels.groups) / 2.0**64
+    ranks = combine(np.full(len(labels.groups), (seed + 1) % 2**64, np.uint64), labels.groups) / 2.0**64
     return np.isin(labels.texts, labels.texts[ranks <= max(share, ranks.min())])
 
 
