@@ -11,6 +11,8 @@ from marin_dagster.cli.text import figure, size, table
 from marin_dagster.core import Artifact
 from marin_dagster.core.gates import stored_verdicts
 
+_MOST_ROWS = 40
+
 
 def register(commands: Any) -> None:
     add_command(commands, "ls", ls).add_argument("pattern", nargs="?", default="*", help="such as 'd512*'")
@@ -75,7 +77,9 @@ def show_artifact(artifact: Artifact, reply: Reply, *, briefly: bool = False) ->
         "children": [child.name for child in artifact.children()],
         "history": [{"time": move["time"], "key": move["key"]} for move in moves],
     }
-    sections = {"": {**_brief(artifact), "size": size(artifact.size)}, "metrics": metrics}
+    tables = {name: value for name, value in metrics.items() if _is_table(value)}
+    figures = {name: value for name, value in metrics.items() if name not in tables and not name.endswith("_samples")}
+    sections = {"": {**_brief(artifact), "size": size(artifact.size)}, "metrics": figures, **tables}
     if not briefly:
         sections |= {
             "gates": {
@@ -91,11 +95,26 @@ def show_artifact(artifact: Artifact, reply: Reply, *, briefly: bool = False) ->
             "keys under this name": {_when(move["time"]): move["key"] for move in moves if len(moves) > 1},
         }
     blocks = [
-        f"{title}\n{table(rows.items(), '  ')}" if title else table(rows.items())
+        f"{title}\n{table(_shortened(rows) if title in tables else rows.items(), '  ')}"
+        if title
+        else table(rows.items())
         for title, rows in sections.items()
         if rows
     ]
     reply(document, "\n\n".join(blocks))
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(isinstance(row, dict) for row in value.values())
+
+
+def _shortened(rows: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Samples and the rest of a long table are for --json."""
+    shown = [
+        (name, " ".join(figure({key: cell for key, cell in row.items() if key not in ("samples", "digest")}).split()))
+        for name, row in list(rows.items())[:_MOST_ROWS]
+    ]
+    return shown + [("…", f"{len(rows) - _MOST_ROWS:,} more")] * (len(rows) > _MOST_ROWS)
 
 
 def _receipt_lines(receipt: Mapping[str, Any]) -> dict[str, Any]:

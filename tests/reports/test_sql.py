@@ -345,3 +345,18 @@ def test_an_export_loses_nothing(lab, tmp_path):
 def test_from_a_shell(lab, shell):
     assert shell.json("sql", "SELECT source_id FROM old_csv LIMIT 1", "--store", lab.root) == [{"source_id": "d0"}]
     assert "There is no store" in shell.error("sql", "SELECT 1")
+
+
+def test_threads_that_share_a_file_each_get_their_own_bytes(store):
+    class Wide(Step):
+        version = 1
+
+        def build(self, ctx):
+            for number in range(8):
+                columns = {f"c{column}": [f"{column}-{row}" for row in range(20_000)] for column in range(4)}
+                with (ctx.out / f"rows/{number}.parquet").open("wb") as file:
+                    pq.write_table(pa.table(columns), file, row_group_size=500, compression="zstd")
+
+    launch.build(Wide("wide"), store, inline=True)
+    sql = "SELECT count(DISTINCT c1 || c3) AS n FROM wide.rows WHERE c1[3:] = c3[3:]"
+    assert [query(sql, store)["n"][0].as_py() for _ in range(3)] == [20_000] * 3

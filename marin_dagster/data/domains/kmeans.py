@@ -10,19 +10,21 @@ from scipy import sparse
 from marin_dagster.data.domains.vectors import ONE, blocks, similarities, unit
 
 # More equal vectors than a cluster may hold would be passed around for ever.
-_MOST_ROUNDS = 300
+_MOST_ROUNDS = 2000
 _JOINT_ROUNDS = 4
 
 
-def balance(scores: np.ndarray, limit: int, least_rise: int = 16) -> tuple[np.ndarray, np.ndarray]:
+def balance(
+    scores: np.ndarray, limit: int, least_rise: int = 16, rounds: int = _MOST_ROUNDS
+) -> tuple[np.ndarray, np.ndarray]:
     """Offsets under which no column is the best of more than `limit` rows, and each row's column.
 
-    As in an auction, a full column's offset rises just enough to lose the rows that prefer it least. If the limit
+    As in an auction, a full column's offset rises as far as it can while `limit` rows still prefer it. If the limit
     cannot be met, the most even round is returned.
     """
     offsets, labels = np.zeros(scores.shape[1], np.int32), scores.argmax(axis=1)
     best = (len(scores) + 1, offsets, labels)
-    for number in range(1, _MOST_ROUNDS + 1):
+    for number in range(1, rounds + 1):
         sizes = np.bincount(labels, minlength=len(offsets))
         if sizes.max() < best[0]:
             best = (int(sizes.max()), offsets.copy(), labels.copy())
@@ -35,7 +37,7 @@ def balance(scores: np.ndarray, limit: int, least_rise: int = 16) -> tuple[np.nd
             others = scores[rows] - offsets
             own, others[:, columns] = others.max(axis=1), np.iinfo(np.int32).min
             margins, excess = own - others.max(axis=1), len(rows) - limit * len(columns)
-            offsets[columns] += max(np.partition(margins, excess - 1)[excess - 1] + 1, least_rise)
+            offsets[columns] += max(np.partition(margins, excess)[excess], least_rise)
             labels[rows] = (scores[rows] - offsets).argmax(axis=1)
         offsets -= offsets.min()
     return best[1:]
@@ -74,7 +76,7 @@ def _lloyd(
             labels = np.concatenate([similarities(block, centres).argmax(axis=1) for block in blocks(vectors, centres)])
         else:
             # Coarse offsets are quick, and good enough to steer the centres.
-            _, labels = balance(similarities(vectors, centres), limit, least_rise=ONE >> 9)
+            _, labels = balance(similarities(vectors, centres), limit, least_rise=ONE >> 9, rounds=50)
         sums = sparse.csr_array((np.ones(len(rows)), (labels, rows)), shape=(count, len(rows))) @ wide
         centres = unit(sums)
         if len(empty := np.flatnonzero(~centres.any(axis=1))):

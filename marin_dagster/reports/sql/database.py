@@ -7,18 +7,16 @@ through a file system that has no way to write, and all other access is switched
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from typing import IO, Any
+from typing import Any
 
 import duckdb
-from fsspec import AbstractFileSystem
 
-from marin_dagster.core import Artifact, Store, StorePath, UserError
+from marin_dagster.core import Artifact, Store, UserError
 from marin_dagster.core.collect import COLLECTED
 from marin_dagster.core.manifest import EXTRAS, find_damage
 from marin_dagster.core.notices import Reading
+from marin_dagster.reports.sql.files import PROTOCOL, LentFiles
 
-_PROTOCOL = "artifact"
 _QUIET: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -39,46 +37,15 @@ def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-class _LentFiles(AbstractFileSystem):
-    """Its names are numbers, so that nothing in a real path is taken for a pattern or a partition."""
-
-    protocol = _PROTOCOL
-    cachable = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._files: dict[str, tuple[StorePath, int]] = {}
-
-    def lend(self, path: StorePath, size: int) -> str:
-        name = f"{len(self._files)}{'.gz' * path.name.endswith('.gz')}"
-        self._files[name] = (path, size)
-        return f"{_PROTOCOL}://{name}"
-
-    def info(self, path: str, **_: Any) -> dict[str, Any]:
-        if (name := self._strip_protocol(path)) not in self._files:
-            raise FileNotFoundError(path)
-        return {"name": name, "size": self._files[name][1], "type": "file"}
-
-    def modified(self, path: str) -> datetime:
-        return datetime.fromtimestamp(0, UTC)
-
-    def _open(self, path: str, mode: str = "rb", **_: Any) -> IO[bytes]:
-        if mode != "rb":
-            raise PermissionError("Queries only read.")
-        file, size = self._files[self.info(path)["name"]]
-        # Read-ahead would fetch the columns that were not asked for.
-        return file.open() if file.is_local else file.fs.open(file.path, "rb", cache_type="none", size=size)
-
-
 class Database:
     def __init__(self, connection: duckdb.DuckDBPyConnection, reading: Reading) -> None:
         self.connection, self.store, self._reading = connection, reading.store, reading
-        self._files = _LentFiles()
+        self._files = LentFiles()
         self._whole: set[tuple[str, int]] = set()
         self._objects = 0
         connection.register_filesystem(self._files)
         connection.execute(
-            f"SET TimeZone = 'UTC'; SET allowed_directories = ['{_PROTOCOL}://']; SET enable_progress_bar = false;"
+            f"SET TimeZone = 'UTC'; SET allowed_directories = ['{PROTOCOL}://']; SET enable_progress_bar = false;"
             "SET enable_external_access = false; SET lock_configuration = true"
         )
 
