@@ -4,10 +4,11 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from marin_dagster.core import Step, StorePath, UserError
 from marin_dagster.core.listing import list_location
-from marin_dagster.data import ExactDedup, Holdout, Ingest, Tokenize, Tokenizer
+from marin_dagster.data import Decontaminate, Dedup, Holdout, Ingest, Tokenize, Tokenizer
 from marin_dagster.data.machine_text import machine_corpus
 from marin_dagster.evals import Evaluate, HeldOutTask, Unigram
 from marin_dagster.models import GrugMoe
@@ -40,17 +41,24 @@ def quickstart(data: str | os.PathLike[str] | None = None) -> Report:
     the standard library's code and docstrings, and the descriptions of installed packages.
     """
     corpus = find_corpus(data)
-    train, validation = {}, {}
+    names = {label: raw.name.removesuffix("-raw") for label, raw in corpus.domains.items()}
+    splits = {}
     for label, raw in corpus.domains.items():
-        name = raw.name.removesuffix("-raw")
-        unique = ExactDedup(f"{name}-unique", inputs=[raw])
-        train[label], validation[label] = Holdout.split(name, unique, fraction=0.05, min_documents=2)
-    tokenizer = Tokenizer.bpe("quickstart/tokenizer", list(train.values()), vocab_size=2048, sample_bytes=3_000_000)
+        # Package descriptions and a user's own files may be mostly copies, which is no reason to stop a first run.
+        unique = Dedup(f"{names[label]}-unique", inputs=[raw], max_loss=None)
+        splits[label] = Holdout.split(names[label], unique, fraction=0.05, min_documents=2)
+    validation = {label: held for label, (_, held) in splits.items()}
+    task = HeldOutTask("quickstart/task", domains=validation, items=100)
+    # The task's passages are cut at random, so one may be a licence header that half of a domain has.
+    keep_out: dict[str, Any] = {"against": task, "validation": list(validation.values()), "max_matches": 3}
+    clean = {
+        label: Decontaminate(f"{names[label]}-clean", documents=text, max_loss=None, **keep_out)
+        for label, (text, _) in splits.items()
+    }
+    tokenizer = Tokenizer.bpe("quickstart/tokenizer", list(clean.values()), vocab_size=2048, sample_bytes=3_000_000)
     mixture = {
-        Tokenize(f"{text.name.removesuffix('-train')}-tokens", documents=text, tokenizer=tokenizer): corpus.weights[
-            label
-        ]
-        for label, text in train.items()
+        Tokenize(f"{names[label]}-tokens", documents=text, tokenizer=tokenizer): corpus.weights[label]
+        for label, text in clean.items()
     }
     model = Train(
         "quickstart/model",
@@ -62,7 +70,6 @@ def quickstart(data: str | os.PathLike[str] | None = None) -> Report:
         optimizer=MuonH(learning_rate=0.015, adam_learning_rate=0.03),
         checkpoint_every=corpus.tokens / 4,
     )
-    task = HeldOutTask("quickstart/task", domains=validation, items=100)
     scores = Evaluate("quickstart/scores", model=model, domains=validation, max_bytes=_EVAL_BYTES, tasks=[task])
     unigram = Unigram("quickstart/unigram", data=mixture, domains=validation, max_bytes=_EVAL_BYTES)
     return Report(
