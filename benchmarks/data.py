@@ -1,4 +1,4 @@
-"""Times dedup and tokenizing beside datatrove's, then every command on ten times the corpus.
+"""Times dedup and tokenizing beside datatrove's, then every stage on ten times the corpus.
 
 Each figure is the wall time of a whole command in a new process, on all cores, from Parquet to stored output. Both
 sides read the same files, in turns. datatrove is the installed one, which the pipeline itself depends on.
@@ -51,6 +51,15 @@ def ours(store, *words, keep=False):
 def theirs(script, *arguments):
     with tempfile.TemporaryDirectory() as out:
         return timed(HERE / script, *arguments, out, WORKERS)[0]
+
+
+def other_stages(store, tokenizer):
+    """Seconds and memory of each. The classifier's labels are arbitrary, since only its scoring is measured."""
+    labels = ({"text": f"{word} {number}", "label": number % 2} for number, word in enumerate(["bad", "good"] * 50))
+    Path(f"{store}.labels.jsonl").write_text("\n".join(map(json.dumps, labels)))
+    stages = ("filter", "classifier", "quality", "domains", "buckets")
+    found = {stage: timed(HERE / "_stages.py", stage, store, WORKERS, tokenizer) for stage in stages}
+    return {stage: figures for stage, figures in found.items() if stage != "classifier"}
 
 
 def write_tenfold(store, folder):
@@ -109,6 +118,8 @@ def main():
         seconds["ingest"] = ours(Path(folder, "none"), "ingest", "raw", args.corpus)[0]
         scaled = {"ingest": ours(large, "ingest", "raw", tenfold, keep=True)}
         scaled |= {name: ours(large, *words) for name, words in commands.items()}
+        seconds |= {name: figures[0] for name, figures in other_stages(small, tokenizer).items()}
+        scaled |= other_stages(large, tokenizer)
 
     costs = {name: figures[0] / seconds[name] for name, figures in scaled.items()}
     ratios = {f"{name}_vs_datatrove": seconds[f"datatrove_{name}"] / seconds[name] for name in peers}
