@@ -11,6 +11,7 @@ from marin_dagster.core import Artifact, UserError
 from marin_dagster.data.buckets.layout import Cell, Domain
 from marin_dagster.data.buckets.references import listed
 from marin_dagster.data.stages.attributes import Attributes
+from marin_dagster.data.stages.fields import deciding_field
 from marin_dagster.data.stages.parts import Batch
 
 _DOMAIN_CHARACTERS = 200
@@ -31,7 +32,7 @@ class Column:
         if not columns[name].startswith(types):
             raise UserError(
                 f"The column {name!r} of {artifact.name} is {columns[name]}. "
-                f"Set {option} to one of {' or '.join(types)}."
+                f"{option} needs one whose type is {' or '.join(types)}."
             )
         return cls(artifact.name, name, attributes)
 
@@ -53,7 +54,7 @@ class Cells:
         if self.domains:
             values = self.domains.read(batch).to_list()
         elif self.domain_field:
-            values = [json.loads(extra).get(self.domain_field) for extra in batch.frame["extra"]]
+            values = [deciding_field(json.loads(extra), self.domain_field) for extra in batch.frame["extra"]]
         else:
             return [None] * batch.frame.height
         for row, value in enumerate(values):

@@ -37,29 +37,46 @@ def items_in(record: Any, stated: Sequence[str] | None, depth: int = 0) -> Itera
     if not isinstance(record, dict):
         yield _flat({"question": record})
         return
+    if rows := _rows(record, stated):
+        yield from map(_flat, rows)
+        return
     lists = [value for value in record.values() if _is_records(value) and not _is_chat(value)]
     own = _flat({name: value for name, value in record.items() if not any(value is one for one in lists)})
     inner = []
-    if depth < _MOST_DEPTH and not any(_is_wanted(path, stated) for path in own):
+    if depth < _MOST_DEPTH and not any(is_wanted(path, stated) for path in own):
         inner = [item for records in lists for one in records for item in items_in(one, stated, depth + 1)]
-    has_questions = any(_is_wanted(path, stated) for item in inner for path in item)
+    has_questions = any(is_wanted(path, stated) for item in inner for path in item)
     is_bare = not any(len(text) >= _LEAST_MEAN_CHARACTERS for texts in own.values() for text in texts)
     yield from inner if has_questions or (inner and is_bare) else [_flat(record)]
 
 
 def question_paths(items: Sequence[Fields], stated: Sequence[str] | None) -> list[list[str]]:
-    """For each item, the fields that hold its question. Failing a known name, that is all prose but the answers."""
-    sizes: dict[str, list[int]] = {}
+    """For each item, the fields that hold its question. Failing a known name, that is all prose but the answers.
+
+    A name may mislead, as in {"problem": 7} or one instruction for all. So the search goes on until it meets prose.
+    """
+    columns: dict[str, list[str]] = {}
     for item in items:
         for path, texts in item.items():
-            sizes.setdefault(path, []).extend(map(len, texts))
-    ranks = [{path for path in sizes if _is_wanted(path, stated)}]
-    if stated is None:
-        unanswered = {path for path in sizes if not is_answer(path)}
-        ranks.append({path for path in unanswered if is_passage(path.rpartition(".")[2])})
-        prose = {path for path in unanswered if sum(sizes[path]) >= _LEAST_MEAN_CHARACTERS * len(sizes[path])}
-        ranks.append({path for path in prose if _BOOKKEEPING.isdisjoint(_words(path))})
-    return [next((sorted(rank & item.keys()) for rank in ranks if rank & item.keys()), []) for item in items]
+            columns.setdefault(path, []).extend(texts)
+    named = {path for path in columns if is_wanted(path, stated)}
+    if stated is not None:
+        return [sorted(named & item.keys()) for item in items]
+    constant = {path for path, texts in columns.items() if len(texts) > 1 and len(set(texts)) == 1}
+    long = {path for path, texts in columns.items() if sum(map(len, texts)) >= _LEAST_MEAN_CHARACTERS * len(texts)}
+    unanswered = {path for path in columns if not is_answer(path)}
+    passages = {path for path in unanswered if is_passage(path.rpartition(".")[2])}
+    others = {path for path in unanswered & long if _BOOKKEEPING.isdisjoint(_words(path))}
+
+    def of(item: Fields) -> list[str]:
+        found = set[str]()
+        for rank in (named, passages, others):
+            found |= rank & item.keys()
+            if (found & long) - constant:
+                return sorted(path for path in found - constant if not "".join(item[path]).isdigit())
+        return sorted(found)
+
+    return [*map(of, items)]
 
 
 def own_id(item: Fields) -> str | None:
@@ -67,11 +84,23 @@ def own_id(item: Fields) -> str | None:
     return next((texts[0] for path, texts in item.items() if _words(path) in names), None)
 
 
-def _is_wanted(path: str, stated: Sequence[str] | None) -> bool:
+def is_wanted(path: str, stated: Sequence[str] | None) -> bool:
     if stated is not None:
         return any(f".{path.casefold()}".endswith(f".{name.strip().casefold()}") for name in stated)
     *parents, last = path.split(".")
     return not is_answer(path) and (is_question(last) or (is_passage(last) and any(map(is_question, parents[-1:]))))
+
+
+def _rows(record: Mapping[str, Any], stated: Sequence[str] | None) -> list[Mapping[str, Any]]:
+    """Of a table that is saved as one object: by id, or by column with or without pandas' index."""
+    values = list(record.values())
+    if len(values) < 2:
+        return []
+    if all(isinstance(one, dict) and any(is_wanted(name, stated) for name in one) for one in values):
+        return [{"id": name, **one} for name, one in record.items()]
+    columns = [list(one.values()) if isinstance(one, dict) and all(map(str.isdigit, one)) else one for one in values]
+    is_table = all(isinstance(one, list) and len(one) == len(columns[0]) > 1 for one in columns)
+    return [dict(zip(record, row, strict=True)) for row in zip(*columns, strict=True)] if is_table else []
 
 
 def _means(name: str, meanings: set[str]) -> bool:

@@ -39,7 +39,7 @@ class _AnyCsv(CsvReader):
         if known := [*filter(is_question, cells), *filter(is_passage, cells)]:
             return known[0]
         first = next((row for row in names if len(row) == widest), [])
-        if first not in headers or not any(first):
+        if first not in headers or not any(first) or any(" " in cell for cell in first):
             raise UserError(
                 f"{self.path.url} has no header, as far as can be told. Add one that calls a column 'question', "
                 "or name the column in fields (--field)."

@@ -10,19 +10,21 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from marin_dagster.core import Artifact, Files, SourceFile, UserError
-from marin_dagster.data.decontamination.fields import Fields, is_answer, items_in, own_id, question_paths
+from marin_dagster.data.decontamination.fields import Fields, is_answer, is_wanted, items_in, own_id, question_paths
 from marin_dagster.data.decontamination.files import read_records
 from marin_dagster.data.decontamination.index import LEAST_LETTERS, LEAST_PARTIAL_LETTERS
-from marin_dagster.data.decontamination.letters import has_digit, letters
+from marin_dagster.data.decontamination.letters import is_dense, letters
 from marin_dagster.data.documents import read_documents
 from marin_dagster.data.ingest.decoding import COMPRESSED_SUFFIXES
 
 # A shorter question without a digit is a phrase that anyone might write, such as "Wash a car".
 _LEAST_PHRASE_LETTERS = 16
+_ANSWER_LABELS = [*map(letters, ["", "A:", "1)", "Answer:", "Solution:", "The answer is", "Options: A", "Choices: A"])]
+_ANSWER_LETTERS = 32
 _LEAST_TEMPLATED = 5
 _SHOWN_CHARACTERS = 2000
 _LABELS = re.compile(r"\A\s*(?:question|problem|q)\s*:|\s(?:answer|solution|a)\s*:\s*\Z", re.IGNORECASE)
-_PAPERWORK = re.compile(r"(readme|licen[sc]e|notice|citation|dataset_infos?)(\.|$)|.*\.(md|py|ya?ml)$", re.IGNORECASE)
+_PAPERWORK = re.compile(r"(?i)(readme|licen[sc]e|notice)(\.txt)?|dataset_infos?\.json|.*\.(md|rst|cff|py|ya?ml)")
 
 
 class Item(NamedTuple):
@@ -49,6 +51,9 @@ def read_benchmarks(
             numbered = (f"{names[0]}-{number}" for number in range(2, len(found) + 3))
             name = next(name for name in (*names, *numbered) if name not in found)
             found[name] = _benchmark(name, where, records, stated if isinstance(source, Files) else None)
+    used = [path for benchmark in found.values() for path in benchmark.fields]
+    for name in (name for name in stated or () if not any(is_wanted(path, [name]) for path in used)):
+        raise UserError(f"No eval item has the field {name!r}. Correct fields (--field).")
     return list(found.values())
 
 
@@ -57,7 +62,9 @@ def _tables(
 ) -> Iterator[tuple[Sequence[str], str, Iterable[tuple[str, Any]]]]:
     """For each benchmark: the names that it may go by, where it is, and its records."""
     if isinstance(source, Files):
-        files = [file for file in source.listing if not _PAPERWORK.match(file.path.name)] or source.listing
+        files = [file for file in source.listing if not _PAPERWORK.fullmatch(file.path.name)] or source.listing
+        if passed := [file.name for file in source.listing if file not in files]:
+            print(f"Passed over, as holding no eval items: {', '.join(passed)}")
         for file in files:
             with file.unchanged():
                 records = list(read_records(file.path, stated, encoding))
@@ -95,7 +102,12 @@ def _benchmark(name: str, where: str, records: Iterable[tuple[str, Any]], stated
         [_inside(text, *templates[path]) for path in own for text in item[path]]
         for item, own in zip(items, paths, strict=True)
     ]
-    patterns = _patterns([[*map(letters, texts)] for texts in questions], [*map(_answers, items)])
+    patterns = list(_patterns([[*map(letters, texts)] for texts in questions], [*map(_answers, items)]))
+    if not any(patterns):
+        raise UserError(
+            f"{where}: every item is too short to be told from ordinary text, going by the fields {fields}. "
+            "Name the right ones in fields (--field), or leave it out."
+        )
     return Benchmark(
         name,
         fields,
@@ -137,10 +149,10 @@ def _patterns(questions: Sequence[list[bytes]], answers: Sequence[tuple[bytes, .
         found = [one for one in telling if uses[one] < 3] or [
             one for one in telling if len(one) >= LEAST_PARTIAL_LETTERS
         ]
-        found = found or [b"".join(own) + answer for answer in following if len(answer) >= LEAST_LETTERS // 2]
+        answers_too = [answer[:_ANSWER_LETTERS] for answer in following if len(answer) >= LEAST_LETTERS // 2]
+        found = found or [b"".join(own) + label + answer for answer in answers_too for label in _ANSWER_LABELS]
         yield tuple(dict.fromkeys(filter(_is_telling, found or telling)))
 
 
 def _is_telling(pattern: bytes) -> bool:
-    is_dense = has_digit(pattern) or not pattern.isascii()
-    return len(pattern) >= (LEAST_LETTERS if is_dense else _LEAST_PHRASE_LETTERS)
+    return len(pattern) >= (LEAST_LETTERS if is_dense(pattern) else _LEAST_PHRASE_LETTERS)

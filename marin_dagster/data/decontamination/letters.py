@@ -1,21 +1,20 @@
 """A text as its letters and digits alone, a byte for each. Case, punctuation and line breaks so make no difference."""
 
-import unicodedata
-
 import numpy as np
 
-from marin_dagster.data.dedup.words import LETTER, SOLO, fold
+from marin_dagster.data.dedup.words import LETTER, SOLO, fold, spelled_out
 
 _OTHERS = bytes(range(LETTER))
-_DIGITS = frozenset(fold("0123456789"))
+_DENSE = frozenset([*fold("0123456789"), *range(SOLO, 256)])
 
 
 def letters(text: str) -> bytes:
     return fold(text).translate(None, _OTHERS)
 
 
-def has_digit(stream: bytes) -> bool:
-    return not _DIGITS.isdisjoint(stream)
+def is_dense(stream: bytes) -> bool:
+    """Whether it has a digit, or a Chinese or Japanese character. Those say more than a letter does."""
+    return not _DENSE.isdisjoint(stream)
 
 
 class Places:
@@ -23,7 +22,7 @@ class Places:
 
     def __init__(self, text: str) -> None:
         codes = fold(text)
-        self._text = text if len(codes) == len(text) else unicodedata.normalize("NFC", text)
+        self._text = text if len(codes) == len(text) else spelled_out(text)
         self._codes = b"\0" + codes + b"\0"
         self._places = np.flatnonzero(np.frombuffer(codes, np.uint8) >= LETTER)
 

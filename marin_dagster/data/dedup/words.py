@@ -18,8 +18,11 @@ SHINGLE_WORDS = 5
 _SPACE, _SYMBOL, _ACCENT, _UNKNOWN, LETTER, SOLO = 0, 1, 2, 3, 4, 128
 _SOLO_RANGES = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]")
 _NEWER_SYMBOLS = re.compile("[\u2000-\u2bff\u2e00-\u2e7f\ufe00-\ufe1f\U0001f000-\U0001faff]")
-_ACCENTS = re.compile("[\u0300-\u036f\u3099\u309a]")
+# Accents and Hangul's vowels and finals, which NFC joins to what precedes them, and letters that stand for two.
+_ACCENTS = re.compile("[\u0300-\u036f\u3099\u309a\u1161-\u1175\u11a8-\u11c2]")
+_DOUBLES = re.compile("[ßẞ\ufb00-\ufb06]")
 _LONGEST_WORD = 32
+_SOLO_WORDS = 0.625  # A Chinese word has about 1.6 characters.
 _LANES = 8
 _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -29,7 +32,7 @@ _SCRAMBLE = np.uint64(0xD6E8FEB86659FD93)
 def _code(character: str) -> int:
     if character.isspace():
         return _SPACE
-    if _ACCENTS.match(character):
+    if _ACCENTS.match(character) or _DOUBLES.match(character):
         return _ACCENT
     if _SOLO_RANGES.match(character):
         return SOLO + ord(character) * 0x9E3779B1 % 2**32 // 2**25
@@ -37,7 +40,7 @@ def _code(character: str) -> int:
     if category[0] in "PSZ" or category in ("Cc", "Cf") or _NEWER_SYMBOLS.match(character):
         return _SYMBOL
     if category != "Cn":
-        character = unicodedata.ucd_3_2_0.normalize("NFKC", character).casefold()[0]
+        character = unicodedata.ucd_3_2_0.normalize("NFKC", character).casefold()[0].replace("ı", "i")
     return LETTER + (ord(character) - LETTER) % (SOLO - LETTER)
 
 
@@ -55,8 +58,13 @@ def fold(text: str, composed: bool = False) -> bytes:
             _CODES[point] = _code(chr(point))
         codes = _CODES.take(points).tobytes()
     if _ACCENT in codes and not composed:
-        return fold(unicodedata.normalize("NFC", text), composed=True)
+        return fold(spelled_out(text), composed=True)
     return codes
+
+
+def spelled_out(text: str) -> str:
+    """The text to whose characters `fold`'s bytes belong."""
+    return _DOUBLES.sub(lambda match: match[0].casefold(), unicodedata.normalize("NFC", text))
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -108,8 +116,8 @@ class Words:
         """[words]: how many words a person would count for each. A lone `=` is one, and a URL only a few."""
         follows_space = np.cumsum((self._codes[:-1] == _SPACE) & (self._codes[1:] != _SPACE), dtype=np.int32)
         spaced = np.minimum(np.diff(follows_space[self._starts - 1], prepend=0), 3)
-        stands_alone = self._is_piece | (self._codes[self._starts] >= SOLO)
-        return np.where(spaced > 0, spaced, np.where(stands_alone, 1, np.maximum(self._sizes / 5, 0.5)))
+        unspaced = np.where(self._is_piece, 1, np.maximum(self._sizes / 5, 0.5))
+        return np.where(spaced > 0, spaced, np.where(self._codes[self._starts] >= SOLO, _SOLO_WORDS, unspaced))
 
 
 def _find_words(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ from marin_dagster.data.filters.blocks import Block
 from marin_dagster.data.filters.documents import as_document, as_row, draw_by_document, labels_of, reason_of
 from marin_dagster.data.filters.making import blamed, make
 from marin_dagster.data.rows import Removed, Row
-from marin_dagster.data.stages.fields import field_of
+from marin_dagster.data.stages.fields import deciding_field
 from marin_dagster.data.stages.parts import Part, split_into_parts
 from marin_dagster.data.stages.sifting import sift
 from marin_dagster.data.stages.workers import Workers
@@ -32,7 +32,7 @@ class Router:
     default: list[Block] | None
 
     def value(self, extra: Mapping[str, Any]) -> str | None:
-        value = field_of(extra, self.by)
+        value = deciding_field(extra, self.by) if self.rules else None
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
     def pattern(self, value: str | None) -> str | None:
@@ -57,10 +57,12 @@ class Router:
 
 def filter_documents(workers: Workers, documents: Artifact, router: Router) -> Output:
     parts = split_into_parts([documents])
-    if router.default is None:
+    if router.rules:
         # Before any text is read, and with all the values that are missing.
         found = [pair for shard in workers.map("route", router.unmatched, parts) for pair in shard.result]
-        if values := list(dict.fromkeys(value for value, _ in found)):
+        if sum(count for value, count in found if value is None) == parts[-1].stop:
+            raise UserError(f"{router.name}: no document of {documents.name} has the field {router.by!r}. Check by.")
+        if router.default is None and (values := list(dict.fromkeys(value for value, _ in found))):
             named = ", ".join(f"no {router.by!r} at all" if one is None else repr(one) for one in values[:_MOST_NAMED])
             raise UserError(
                 f"{router.name}: no rule is for the documents of {documents.name} whose {router.by!r} is: {named}. "

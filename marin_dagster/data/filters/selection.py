@@ -13,7 +13,7 @@ from marin_dagster.core import Artifact, Output, StorePath, UserError
 from marin_dagster.data.filters.conditions import Condition, first_line
 from marin_dagster.data.rows import Removed, Row
 from marin_dagster.data.stages.attributes import Attributes
-from marin_dagster.data.stages.fields import field_of
+from marin_dagster.data.stages.fields import deciding_field, field_of
 from marin_dagster.data.stages.parts import Batch, Part, split_into_parts
 from marin_dagster.data.stages.sifting import sift
 from marin_dagster.data.stages.workers import Workers
@@ -76,7 +76,7 @@ def _clash(name: str, holders: Sequence[tuple[str, Artifact]], in_extra: bool) -
 
 
 def _field(extra: Mapping[str, Any], name: str) -> Any:
-    return field_of(extra, name.removeprefix("extra."))
+    return field_of(extra, name.removeprefix("extra.")) if name.startswith("extra.") else deciding_field(extra, name)
 
 
 def _kind(value: Any) -> str:

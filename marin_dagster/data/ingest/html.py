@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import warnings
 from collections.abc import Iterable
 from typing import IO
 
@@ -54,7 +55,9 @@ def decode_page(data: bytes, stated: str | None, *, is_cut: bool = False) -> str
 
 def main_text(page: str) -> str:
     """Without menus, footers and comments. It depends on the page alone: no time limit, no memory of other pages."""
-    import trafilatura
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "SOCKS support")  # Of its downloader, which is not used.
+        import trafilatura
 
     if not re.search("<html", page, re.IGNORECASE):  # trafilatura would discard a fragment.
         page = f"<html>{page}</html>"

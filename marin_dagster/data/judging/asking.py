@@ -14,7 +14,7 @@ from marin_dagster.data.judging.judge import Judge
 
 _PATIENCE = 20
 _GAP = "\n[…]\n"
-_NUMBER = r"(\d{1,9})(?:\.0+)?(?![.,]?\d)"
+_NUMBER = r"(\d{1,9})(?:\.0+)?(?![.,–-]?\d)"
 _MARKED = re.compile(rf"\b(?:answer|score|rating)\b[\s*_\"':=(\[]*(?:is\b[\s*:]*)?(?:document\s*)?{_NUMBER}", re.I)
 _BARE = re.compile(rf"[^\w-]*(?:document\s*)?{_NUMBER}(?:\s*/\s*\d+)?\W*", re.I)
 
@@ -57,7 +57,7 @@ def ask(ctx: Context, judge: Judge, prompts: Iterable[str], choices: range, tota
     if not answered:
         raise UserError(
             f"{ctx.name}: none of the judge's first {count} replies gives a number from {choices[0]} to {choices[-1]}. "
-            f"The last was {excerpt(reply)!r}. If it was cut short, raise max_tokens in the judge's options."
+            f"The last was {excerpt(reply)!r}. If it is cut short, raise max_tokens. If not, use an abler model."
         )
 
 

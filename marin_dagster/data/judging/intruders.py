@@ -15,7 +15,7 @@ from marin_dagster.data.accounts import code_block
 from marin_dagster.data.judging.asking import ask, quoted
 from marin_dagster.data.judging.trials import SHOWN, Trial, deal, wilson
 from marin_dagster.data.stages.attributes import Attributes
-from marin_dagster.data.stages.fields import field_of
+from marin_dagster.data.stages.fields import deciding_field
 from marin_dagster.data.stages.parts import Batch, split_into_parts
 from marin_dagster.data.stages.sampling import Grouping, draw, fetch
 from marin_dagster.data.stages.steps import as_inputs
@@ -44,7 +44,8 @@ def run_trials(workers: Workers, step: "IntruderTest") -> Output:
     if len(buckets) < 2 or max(map(len, buckets.values())) < SHOWN - 1:
         raise UserError(
             f"{ctx.name} needs two buckets, one of them with {SHOWN - 1} different texts, but {list(step.by)} gives "
-            f"{dict(drawn.sizes.most_common(5)) or 'no document a bucket'}. Check by and attributes."
+            f"{dict(drawn.sizes.most_common(5)) or 'no document a bucket'}. "
+            "Each name in by must be a column of attributes or a field in extra."
         )
     trials = deal(buckets, int(step.trials), int(step.seed))
     rows = {
@@ -120,7 +121,7 @@ class _Bucketing:
 
     def _values(self, name: str, batch: Batch) -> pl.Series:
         if (attributes := self.columns[name]) is None:
-            found = (field_of(json.loads(extra), name) for extra in batch.frame["extra"])
+            found = (deciding_field(json.loads(extra), name) for extra in batch.frame["extra"])
             return pl.Series([None if value is None else str(value) for value in found], dtype=pl.String)
         values = attributes.read(batch.start, batch.stop, [name])[name]
         if not values.dtype.is_float():

@@ -28,6 +28,8 @@ def funnel(nodes: list[Node]) -> Funnel:
     for node in nodes:
         if node.artifact.produces != "documents" or not (sources := sources_of(node.artifact)):
             continue
+        if node.artifact.kind == "holdout" and node.artifact.config["part"] == "validation":
+            continue  # A side branch, whose size shows as a reason on the training side.
         for column in columns:
             first = column.stages[0]
             is_alike = (first.artifact.kind, first.depth) == (node.artifact.kind, node.depth)

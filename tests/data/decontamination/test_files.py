@@ -41,6 +41,9 @@ def parquet():
         ("a.json", json.dumps(QUESTIONS)),
         ("a.json", json.dumps({"name": "A task of our own making", "examples": RECORDS}, indent=2)),
         ("a.json", json.dumps({"data": [{"title": "T", "paragraphs": [{"context": ANSWER, "qas": RECORDS}]}]})),
+        ("a.json", json.dumps(dict(zip("ab", RECORDS, strict=True)))),
+        ("a.json", json.dumps({"question": QUESTIONS, "answer": [1, 2]})),
+        ("a.json", json.dumps({"question": dict(enumerate(QUESTIONS)), "answer": {0: 1, 1: 2}})),
         ("a.parquet", parquet()),
         ("a.csv", CSV),
         ("a.csv", "Questions\n\n" + pl.DataFrame(RECORDS).write_csv(separator=";").replace("question;", "QUESTION;")),
@@ -64,6 +67,9 @@ def test_every_form_gives_the_same_items(read, name, content):
         lambda q: {"doc": {"passage": ANSWER, "question": q}},
         lambda q: {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": ANSWER}]},
         lambda q: {"turns": [q], "category": ANSWER},
+        lambda q: {"instruction": ANSWER, "text": q},
+        lambda q: {"problem": len(q), "statement": q},
+        lambda q: {"input": "N/A", "task": q},
         lambda q: {"context": q, "endings": [ANSWER]},
         lambda q: {"énoncé": q, "level": "hard", "solution": ANSWER, "url": ANSWER},
     ],
@@ -83,6 +89,9 @@ def test_fields_and_encoding_can_be_stated(read):
         ("a.jsonl", LINES[:-9], None, r"a\.jsonl, line 2"),
         ("a.jsonl", LINES + '\n{"answer": "7"}', None, r"line 3: the record has no question.*\['answer'\]"),
         ("a.jsonl", LINES, ["qestion"], r"none of the fields \['qestion'\]"),
+        ("a.jsonl", LINES, ["question", "anwser"], "No eval item has the field 'anwser'"),
+        ("a.jsonl", '{"question": "Why?"}', None, "every item is too short"),
+        ("a.csv", "Who wrote Hamlet,Shakespeare\nWho wrote Emma,Austen", None, "has no header"),
         ("a.jsonl", "\n", None, "holds no eval items"),
         ("a.jsonl.gz", gzip.compress(LINES.encode() * 50)[:-12], None, "cut short"),
         ("a.csv", CSV.partition("\n")[2], None, "has no header"),
@@ -97,11 +106,11 @@ def test_mistakes_are_named(read, name, content, fields, message):
 
 
 def test_a_folder_gives_a_benchmark_for_each_data_file(tmp_path):
-    for name in ("one/test.jsonl", "one/README.md", "two/test.jsonl"):
+    for name in ("one/test.jsonl", "one/README.md", "two/test.jsonl", "two/citation.jsonl"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(LINES)
     found = read_benchmarks([Files(tmp_path / "one"), Files(tmp_path / "two")], None, None)
-    assert [benchmark.name for benchmark in found] == ["test", "two/test"]
+    assert [benchmark.name for benchmark in found] == ["test", "citation", "two/test"]
 
 
 def test_the_public_benchmarks(shared_data):

@@ -3,6 +3,7 @@ import random
 import re
 import string
 import textwrap
+import unicodedata
 from dataclasses import replace
 
 import pytest
@@ -139,6 +140,19 @@ def test_a_question_that_says_little_needs_one_of_its_answers(flagged):
         "Dresser: replace drawer with bobby pin",
     ]
     assert flagged(items, texts) == [False, True, False, True]
+    labelled = [f"Question: dresser\n{label} replace drawer with bobby pin" for label in ("A)", "Answer:", "I would")]
+    assert flagged(items, labelled) == [True, True, False]
+
+
+def test_letters_that_change_shape_with_case_or_unicode_form(flagged):
+    items = [
+        "Wie groß ist die Straße dort?",
+        "Işık hızı kaç kilometredir?",
+        "Which fish first flew?",
+        "대한민국의 수도는 어디이며 인구는 얼마입니까",
+    ]
+    texts = [items[0].upper(), items[1].upper(), "Which ﬁsh ﬁrst ﬂew", unicodedata.normalize("NFD", items[3])]
+    assert flagged(items, texts) == [True] * 4
 
 
 def test_what_items_share_is_no_evidence(flagged):

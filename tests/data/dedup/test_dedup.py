@@ -188,3 +188,9 @@ def test_copies_planted_in_real_text(build, shared_data, tmp_path):
     assert min(found[way] for way in WAYS) >= 0.98 * 400
     assert sum(found[way] for way in WAYS) >= 0.99 * gone.height
     assert found["templated"] <= 4
+
+
+def test_a_chinese_footer_line_is_no_passage(survivors):
+    rng = random.Random(0)
+    text, footer, passage = ("".join(chr(rng.randrange(0x4E00, 0x6000)) for _ in range(n)) for n in (600, 50, 80))
+    assert survivors([text, f"{text}\n{footer}", f"{text}\n{passage}"]) == [text, f"{text}\n{passage}"]

@@ -166,7 +166,7 @@ def test_formatters_can_be_among_the_rules(build, records):
     [
         (
             {"rules": {"go": "code"}},
-            "whose 'source' is: 'rust', no 'source' at all. Add them to rules, or give a default",
+            "whose 'source' is: 'rust', 'zig'. Add them to rules, or give a default",
         ),
         ({"rules": {"r*": "code", "*t": "web"}}, r"'rust' matches '\*t' and 'r\*'"),
         ({"rules": "maths"}, "f: There is no preset called 'maths'. Did you mean 'math'"),
@@ -174,9 +174,9 @@ def test_formatters_can_be_among_the_rules(build, records):
         ({"rules": {1: "web"}}, "has the key 1"),
         ({"rules": "web", "by": "language"}, "go with a dict of rules"),
         ({"rules": lambda data, rank, world_size: data}, "in a Transform"),
-        ({"rules": Block("LambdaFilter", filter_function=lambda doc: doc.metadata["source"])}, "'d2': KeyError"),
+        ({"rules": Block("LambdaFilter", filter_function=lambda doc: doc.metadata["sorce"])}, "'d0': KeyError"),
     ],
 )
 def test_mistakes_are_named(build, records, options, message):
     with pytest.raises(UserError, match=message):
-        build(Filter("f", documents=records([{"source": "go"}, {"source": "rust"}, {}]), **options))
+        build(Filter("f", documents=records([{"source": "go"}, {"source": "rust"}, {"source": "zig"}]), **options))

@@ -4,7 +4,7 @@ import pytest
 
 from marin_dagster.core import UserError
 from marin_dagster.data import read_documents
-from marin_dagster.data.filters.steps import Annotate, Select
+from marin_dagster.data.filters.steps import Annotate, Filter, Select
 
 ROWS = [
     {"text": "0.9", "lang": "en", "year": 2020, "meta": {"tags": ["a"]}, "mixed": 1, "size": 1},
@@ -69,7 +69,7 @@ def test_attributes_line_up_with_documents_that_are_cut_another_way(build, recor
     [
         ("qualty > 1", "one", "no document has 'qualty'. There are: id, source_id, text, quality, size, extra.end"),
         ('lang = "en"', "one", "strings take single quotes"),
-        ("source = 'records-0'", "one", "no document has 'source'"),
+        ("source = 'records-0'", "one", "no 'source' field"),
         ("size > 1", "one", "'size' is in scores and in the documents' extra. Write attributes.size or extra.size"),
         ("quality > 1", "list", "'quality' is in scores and in ones. Pass attributes={"),
         ("quality > 1", "dict", "Write a.quality or b.quality"),
@@ -87,3 +87,16 @@ def test_attributes_line_up_with_documents_that_are_cut_another_way(build, recor
 def test_mistakes_are_named(select, where, how, message):
     with pytest.raises(UserError, match=message):
         select(where, how)
+
+
+def test_a_datasets_name_never_stands_in_for_a_source(build, records):
+    raw = records([{"source": "web"}, {}])
+    for step in (
+        Select("s", documents=raw, where="source <> 'x'"),
+        Filter("f", documents=raw, rules={"web": "web"}, default=[]),
+    ):
+        with pytest.raises(UserError, match=r"no 'source' field.*Give their Ingest a label"):
+            build(step)
+    assert build(Select("s", documents=raw, where="extra.source IS NULL")).result["documents"] == 1
+    with pytest.raises(UserError, match="has the field 'sorce'"):
+        build(Filter("f", documents=raw, by="sorce", rules={"web": "web"}, default=[]))

@@ -99,6 +99,7 @@ def test_the_number_in_a_reply():
         json.dumps({"reason": "1 flaw", "score": 3}): 3,
         "<think>Answer: 1</think>Answer: 2": 2,
         "Answer: 3.5": None,
+        "Answer: 2-3": None,
         "Answer: 35": None,
         "-3": None,
         "It has 3 flaws": None,
