@@ -106,8 +106,10 @@ def find_corpus(data: str | os.PathLike[str] | None) -> Corpus:
         # Pieces, so that a single long file has documents to hold out.
         piece = min(max(sizes[label] // 32, 256), 65536)
         domains[label] = Ingest(f"quickstart/{name}-raw", source=[path.url for path in paths], split_bytes=piece)
-    # At about 3 bytes a token, this repeats a small corpus some five times. More would only memorise it.
-    tokens = min(_TOKENS, max(3 * sum(sizes.values()) // 2, 20_480))
+    # This repeats a small corpus some four times, since more would only memorise it. But a model needs about a hundred
+    # steps to pass the unigram, and a tiny corpus is repeated twice as often to get them.
+    total = sum(sizes.values())
+    tokens = min(_TOKENS, max(3 * total // 2, min(3 * total, 49_152), 20_480))
     return Corpus(domains, {label: min(size / 2**20, 1.0) for label, size in sizes.items()}, tokens, tuple(notes))
 
 
