@@ -61,6 +61,11 @@ class SourceFile:
     size: int
     checksum: str
 
+    @property
+    def utf8_name(self) -> str:
+        """For storing as text: a name on disk need not be valid UTF-8."""
+        return self.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         """Raises unless the file held the bytes of `checksum` all through the block."""

@@ -1,14 +1,13 @@
 """The declaration of Buckets."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, ClassVar
 
 from marin_dagster.core import Artifact, Context, Input, Output, UserError, has_references, placement
 from marin_dagster.core.validation import require_counts, require_number
 from marin_dagster.data.buckets.layout import Domain
 from marin_dagster.data.buckets.references import Bucket, BucketReference, MixtureReference
-from marin_dagster.data.stages.steps import Stage
+from marin_dagster.data.stages.steps import Stage, require_rising
 from marin_dagster.data.stages.workers import Workers
 
 
@@ -59,14 +58,8 @@ class Buckets(Stage):
                 raise UserError(f"{self.name}: {field} is {value!r}. Set it to a name.")
         if self.domains is not None and self.domain_field is not None:
             raise UserError(f"{self.name}: domains and domain_field both say what a domain is. Give one of them.")
-        edges = self.quality_edges if isinstance(self.quality_edges, list | tuple) else ()
-        for edge in edges:
-            require_number(f"{self.name}: one of quality_edges", edge, "a number", lambda _: True)
-        if len(edges) < 2 or any(low >= high for low, high in pairwise(edges)):
-            raise UserError(
-                f"{self.name}: quality_edges is {self.quality_edges!r}. "
-                "Give rising numbers from the lowest score to the highest, such as (0, 0.5, 1)."
-            )
+        remedy = "Give rising numbers from the lowest score to the highest, such as (0, 0.5, 1)."
+        require_rising(self, "quality_edges", 2, remedy)
 
     def bucket(self, domain: Domain = None, quality: int | None = None) -> Any:
         """An input for later steps: the token cache of one domain at one level of quality, counted from 0."""

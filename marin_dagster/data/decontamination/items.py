@@ -63,7 +63,8 @@ def _tables(
     """For each benchmark: the names that it may go by, where it is, and its records."""
     if isinstance(source, Files):
         files = [file for file in source.listing if not _PAPERWORK.fullmatch(file.path.name)] or source.listing
-        if passed := [file.name for file in source.listing if file not in files]:
+        wanted = set(files)
+        if passed := [file.name for file in source.listing if file not in wanted]:
             print(f"Passed over, as holding no eval items: {', '.join(passed)}")
         for file in files:
             with file.unchanged():
@@ -80,7 +81,7 @@ def _tables(
 
 
 def _stem(file: SourceFile) -> str:
-    name = PurePosixPath(file.name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+    name = PurePosixPath(file.utf8_name)
     return str((name.with_suffix("") if name.suffix.lower() in COMPRESSED_SUFFIXES else name).with_suffix(""))
 
 

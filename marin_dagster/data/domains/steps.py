@@ -10,7 +10,7 @@ from typing import ClassVar
 from marin_dagster.core import Context, Files, Gate, HubFiles, Input, Output, UserError
 from marin_dagster.core.fields import Link
 from marin_dagster.core.validation import require_count, require_counts, require_number
-from marin_dagster.data.stages.steps import Stage, require_seed
+from marin_dagster.data.stages.steps import Stage, add_default_gate, require_seed
 from marin_dagster.data.stages.workers import Workers
 
 STATIC_FILES = ("config.json", "model.safetensors", "tokenizer.json")
@@ -91,7 +91,7 @@ class Fitting(Stage):
 
     def _gate_on(self, figure: str, explained_by: str | None = None) -> None:
         if self.max_imbalance is not None and not isinstance(self.max_imbalance, Link):
-            self.add_default_gate(Gate(figure, at_most=self.max_imbalance, explained_by=explained_by))
+            add_default_gate(self, Gate(figure, at_most=self.max_imbalance, explained_by=explained_by))
 
 
 class DomainModel(Fitting):

@@ -86,9 +86,7 @@ def _pieces(workers: Workers, files: Sequence[SourceFile], options: ReadOptions,
 
 
 def _reader(file: SourceFile, options: ReadOptions, opened: Any = None) -> Reader:
-    # A file's name may become a source_id, and need not be valid UTF-8.
-    name = file.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return open_reader(file.path, name, options, opened)
+    return open_reader(file.path, file.utf8_name, options, opened)
 
 
 def _count(files: Sequence[SourceFile], options: ReadOptions, task: tuple[int, Span], folder: StorePath) -> Any:

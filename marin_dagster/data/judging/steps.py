@@ -1,13 +1,12 @@
 """The declarations of Label and IntruderTest."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import ClassVar
 
 from marin_dagster.core import Context, Gate, Input, Output, UserError
 from marin_dagster.core.validation import require_count, require_counts, require_number
 from marin_dagster.data.judging.judge import Judge
-from marin_dagster.data.stages.steps import Stage, as_inputs, require_seed
+from marin_dagster.data.stages.steps import Stage, add_default_gate, as_inputs, require_rising, require_seed
 from marin_dagster.data.stages.workers import Workers
 
 RUBRIC = (
@@ -30,7 +29,7 @@ class _Judged(Stage):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.add_default_gate(Gate("unanswered", at_most=0.1))
+        add_default_gate(self, Gate("unanswered", at_most=0.1))
 
     def check(self) -> None:
         if not isinstance(self.judge, Judge):
@@ -93,18 +92,14 @@ class IntruderTest(_Judged):
         object.__setattr__(self, "attributes", as_inputs(self.attributes))
         object.__setattr__(self, "by", (self.by,) if isinstance(self.by, str) else self.by)
         super().__post_init__()
-        self.add_default_gate(Gate("beats_chance", blocking=False, explained_by="interval"))
+        add_default_gate(self, Gate("beats_chance", blocking=False, explained_by="interval"))
 
     def check(self) -> None:
         super().check()
         require_counts(self, "trials")
         if not isinstance(self.by, list | tuple) or {*map(type, self.by)} != {str}:
             raise UserError(f"{self.name}: by is {self.by!r}. Give the name of a column or field, or a list of them.")
-        cuts = self.cuts if isinstance(self.cuts, list | tuple) else ()
-        for cut in cuts:
-            require_number(f"{self.name}: one of cuts", cut, "a number", lambda _: True)
-        if not cuts or any(low >= high for low, high in pairwise(cuts)):
-            raise UserError(f"{self.name}: cuts is {self.cuts!r}. Give rising numbers, such as (0.33, 0.67).")
+        require_rising(self, "cuts", 1, "Give rising numbers, such as (0.33, 0.67).")
 
     def build(self, ctx: Context) -> Output:
         with Workers(ctx, self.workers) as workers:

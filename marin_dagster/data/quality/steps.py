@@ -9,7 +9,7 @@ from marin_dagster.core.validation import require_counts, require_number
 from marin_dagster.data.ingest.steps import Ingest
 from marin_dagster.data.quality.configs import HashedNgrams, PooledTransformer
 from marin_dagster.data.quality.scales import Scale, check_scale
-from marin_dagster.data.stages.steps import Stage
+from marin_dagster.data.stages.steps import Stage, add_default_gate
 from marin_dagster.data.stages.workers import Workers
 
 LabelSource: TypeAlias = Input | Files | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -31,9 +31,8 @@ class _Labelled(Step):
             ingest = Ingest(f"{self.name}-labels", source=self.labels, text_field=self.text_field)
             object.__setattr__(self, "labels", ingest)
         super().__post_init__()
-        own = {gate.name for gate in self.gates}
-        defaults = (Gate(name, blocking=False, explained_by="flags") for name in _GATES if name not in own)
-        object.__setattr__(self, "gates", (*self.gates, *defaults))
+        for name in _GATES:
+            add_default_gate(self, Gate(name, blocking=False, explained_by="flags"))
 
     def check(self) -> None:
         _require_field_name(self, "label_field")

@@ -1,6 +1,7 @@
 """Bases and checks for the declarations of data stages."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import ClassVar
 
 from marin_dagster.core import Gate, Input, Step, UserError, placement
@@ -19,11 +20,6 @@ class Stage(Step):
         require_counts(self, "workers")
         super().__post_init__()
 
-    def add_default_gate(self, gate: Gate) -> None:
-        """A gate of the user's by the same name stands instead."""
-        if all(own.name != gate.name for own in self.gates):
-            object.__setattr__(self, "gates", (*self.gates, gate))
-
 
 class Sieve(Stage):
     """A stage that removes documents. Its gate `source_loss` blocks if a source loses more than `max_loss`."""
@@ -39,6 +35,12 @@ class Sieve(Stage):
             require_number(f"{self.name}: max_loss", self.max_loss, "a share from 0 to 1", lambda loss: 0 <= loss <= 1)
             gates.append(Gate("source_loss", at_most=self.max_loss, explained_by="worst_source"))
         object.__setattr__(self, "gates", tuple(gates))
+
+
+def add_default_gate(step: Step, gate: Gate) -> None:
+    """A gate of the user's by the same name stands instead."""
+    if all(own.name != gate.name for own in step.gates):
+        object.__setattr__(step, "gates", (*step.gates, gate))
 
 
 def as_inputs(value: Input | Sequence[Input]) -> Sequence[Input]:
@@ -62,3 +64,12 @@ def require_encoding(step: str, encoding: str | None) -> None:
 def require_seed(step: Stage) -> None:
     wanted = "a whole number from 0 to 2**32 - 1"
     require_number(f"{step.name}: seed", getattr(step, "seed", 0), wanted, lambda n: 0 <= n < 2**32 and n % 1 == 0)
+
+
+def require_rising(step: Step, field: str, least: int, remedy: str) -> None:
+    value = getattr(step, field)
+    numbers = value if isinstance(value, list | tuple) else ()
+    for number in numbers:
+        require_number(f"{step.name}: one of {field}", number, "a number", lambda _: True)
+    if len(numbers) < least or any(low >= high for low, high in pairwise(numbers)):
+        raise UserError(f"{step.name}: {field} is {value!r}. {remedy}")
