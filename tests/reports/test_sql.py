@@ -225,7 +225,7 @@ def test_nothing_is_written_and_no_other_file_is_read(lab, tmp_path):
         f"FROM '{tmp_path}/own.csv'",
         f"FROM read_parquet({shard})",
     ):
-        with pytest.raises(UserError, match=r"(?i)only read|writes nothing"):
+        with pytest.raises(UserError, match="writes nothing"):
             query(sql, lab)
     assert not target.exists()
     assert lab.root.files() == before

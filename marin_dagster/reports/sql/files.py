@@ -9,6 +9,7 @@ from fsspec import AbstractFileSystem
 from marin_dagster.core import StorePath
 
 PROTOCOL = "artifact"
+READ_ONLY = "Queries only read."
 
 
 class LentFiles(AbstractFileSystem):
@@ -36,7 +37,7 @@ class LentFiles(AbstractFileSystem):
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
         if mode != "rb":
-            raise PermissionError("Queries only read.")
+            raise PermissionError(READ_ONLY)
         file, size = self._files[self.info(path)["name"]]
         return _Ranges(file, size) if file.name.endswith(".parquet") else file.open()
 

@@ -12,6 +12,7 @@ import duckdb
 from marin_dagster.core import Store, UserError
 from marin_dagster.reports.sql.catalog import LISTING, Catalog
 from marin_dagster.reports.sql.database import Database, identifier, open_database
+from marin_dagster.reports.sql.files import READ_ONLY
 from marin_dagster.reports.sql.result import Result
 
 # PIVOT counts as several statements.
@@ -91,7 +92,9 @@ def _refuse_other_case(path: tuple[str, ...], sql: str, store: Store) -> None:
 
 def _explain(error: duckdb.Error) -> str:
     message = str(error).strip()
-    if isinstance(error, duckdb.PermissionException):
+    if message.startswith("Traceback"):  # From the lent files. Its length depends on the thread that read them.
+        message = message.rpartition("\n")[2]
+    if isinstance(error, duckdb.PermissionException) or message == f"PermissionError: {READ_ONLY}":
         return _ONLY_VIEWS
     if isinstance(error, duckdb.ParserException) and re.search(r'at or near "[-/:]', message):
         message += '\nA name with "-", "/" or ":" needs double quotes, as in FROM "web-dedup".'
