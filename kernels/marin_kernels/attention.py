@@ -1,18 +1,13 @@
-"""Causal attention with grouped queries, a sliding window and packed documents, in memory linear in length.
-
-Each block of queries visits key blocks from its own back to the first that its window and its documents reach,
-keeping a running softmax. The backward pass recomputes each block's probabilities from the saved log-sum-exp.
-A query always sees itself, so no row of the softmax is empty.
-"""
-
-from functools import partial
+"""Causal attention with grouped queries, a sliding window and packed documents."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_BLOCK = 128
-_UNBLOCKED = 256  # Up to this length, keeping the probabilities is cheaper than recomputing them.
+from marin_kernels.backends import PORTABLE, Backends
+from marin_kernels.portable_attention import portable_attention
+
+_LARGE_BLOCK = 1024
 
 
 def attention_reference(
@@ -35,8 +30,10 @@ def attention(
     segment_ids: Array,
     *,
     window: int | Array | None = None,
+    ignore_window: bool | Array = False,
     scale: float | None = None,
     block: int | None = None,
+    backends: Backends = PORTABLE,
 ) -> Array:
     """softmax(scale·q·kᵀ)·v, where position t sees the positions t - window < s ≤ t that share its segment id.
 
@@ -44,124 +41,51 @@ def attention(
         q: [batch, length, heads, head_dim]. Head h reads key/value head h // (heads / kv_heads).
         k, v: [batch, length, kv_heads, head_dim].
         segment_ids: [batch, length] integers.
-        window: at least 1, or None for no limit. It may be traced, so scanned layers can differ in it.
+        window: at least 1, or None for no limit. Only the portable kernel takes a traced one.
+        ignore_window: may be traced, so that scanned layers can differ in it.
         scale: head_dim^-½ by default.
-        block: positions per block.
+        block: positions per block, in the portable kernel.
     """
+    _check(q, k, v, segment_ids, window=window, block=block)
+    if q.size == 0:
+        return q
+    length = q.shape[1]
+    factor = q.shape[3] ** -0.5 if scale is None else scale
+    reach = jnp.where(ignore_window, length, length if window is None else window).astype(jnp.int32)
+    block = block or (_LARGE_BLOCK if backends.large_blocks else None)
+    if backends.attention == "portable":
+        return portable_attention(q, k, v, segment_ids, reach, factor, block)
+    if backends.attention == "reference":
+        return attention_reference(q, k, v, segment_ids, window=reach, scale=factor)
+
+    def with_window(size: int | None) -> Array:
+        if backends.attention == "splash":
+            from marin_kernels.splash import splash_attention
+
+            return splash_attention(q, k, v, segment_ids, size, factor, interpret=backends.interpret)
+        from marin_kernels.cudnn import cudnn_attention
+
+        return cudnn_attention(q, k, v, segment_ids, size, factor, block)
+
+    if window is not None and not isinstance(window, int):
+        raise ValueError(f"{backends.attention} is compiled for one window: pass an int, and trace ignore_window")
+    if window is None or window >= length:
+        return with_window(None)
+    if isinstance(ignore_window, bool):
+        return with_window(None if ignore_window else window)
+    return lax.cond(ignore_window, lambda: with_window(None), lambda: with_window(window))
+
+
+def _check(q: Array, k: Array, v: Array, segment_ids: Array, **sizes: object) -> None:
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or k.shape != (*q.shape[:2], k.shape[2], q.shape[3]):
         raise ValueError(
             "expected q [batch, length, heads, head_dim] with k and v [batch, length, kv_heads, head_dim], "
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
-    batch, length, heads, head_dim = q.shape
-    kv_heads = k.shape[2]
-    if heads % kv_heads:
-        raise ValueError(f"heads ({heads}) must be a multiple of kv_heads ({kv_heads})")
-    if segment_ids.shape != (batch, length):
-        raise ValueError(f"expected segment_ids {(batch, length)}, got {segment_ids.shape}")
-    for name, value in (("window", window), ("block", block)):
+    if q.shape[2] % k.shape[2]:
+        raise ValueError(f"heads ({q.shape[2]}) must be a multiple of kv_heads ({k.shape[2]})")
+    if segment_ids.shape != q.shape[:2]:
+        raise ValueError(f"expected segment_ids {q.shape[:2]}, got {segment_ids.shape}")
+    for name, value in sizes.items():
         if isinstance(value, int) and value < 1:
             raise ValueError(f"{name} must be at least 1, got {value}")
-    if q.size == 0:
-        return q
-    reach = jnp.asarray(length if window is None else window, jnp.int32)
-    scale = head_dim**-0.5 if scale is None else scale
-    block = min(length, block or (_UNBLOCKED if length <= _UNBLOCKED else _BLOCK))
-    blocks = -(-length // block)
-
-    def split(x: Array) -> Array:
-        """To [batch, blocks, kv_heads, group·block, head_dim]: the heads of a group share one matmul."""
-        x = jnp.pad(x, ((0, 0), (0, blocks * block - length), (0, 0), (0, 0)))
-        x = x.reshape(batch, blocks, block, kv_heads, -1, head_dim).transpose(0, 1, 3, 4, 2, 5)
-        return x.reshape(batch, blocks, kv_heads, -1, head_dim)
-
-    # Padding lies in the future of every real query.
-    segments = jnp.pad(segment_ids, ((0, 0), (0, blocks * block - length)), mode="edge").reshape(batch, blocks, block)
-    rows = (split(q), split(k), split(v), segments)
-    if blocks == 1:
-        out = jax.vmap(partial(_one_block, scale, reach))(*rows)
-    else:
-        out = lax.map(lambda row: _blocked(scale, reach, *row), rows)
-    out = out.reshape(batch, blocks, kv_heads, -1, block, head_dim).transpose(0, 1, 4, 2, 3, 5)
-    return out.reshape(batch, blocks * block, heads, head_dim)[:, :length]
-
-
-def _matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
-
-
-def _scores(scale: float, window: Array, q: Array, k: Array, segments: Array, i: Array | int, j: Array | int) -> Array:
-    """Query block i against key block j: [kv_heads, group·block, block], -inf where masked."""
-    block = segments.shape[1]
-    distance = (i - j) * block + jnp.arange(block)[:, None] - jnp.arange(block)[None, :]
-    visible = (distance >= 0) & (distance < window) & (segments[i][:, None] == segments[j][None, :])
-    visible = jnp.tile(visible, (q.shape[2] // block, 1))
-    return jnp.where(visible[None], _matmul(q[i], k[j].mT) * scale, -jnp.inf)
-
-
-def _one_block(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> Array:
-    return _matmul(jax.nn.softmax(_scores(scale, window, q, k, segments, 0, 0)), v[0]).astype(q.dtype)
-
-
-def _first_blocks(window: Array, segments: Array) -> Array:
-    """For each query block, a key block before which it sees nothing."""
-    blocks, block = segments.shape
-    low, high = segments.min(axis=1), segments.max(axis=1)
-    # Comparing ranges of ids is exact when ids ascend, and safe when they do not.
-    by_document = jnp.argmax((low[:, None] <= high[None, :]) & (low[None, :] <= high[:, None]), axis=1)
-    return jnp.maximum(by_document, (jnp.arange(blocks) * block - window + 1) // block)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _blocked(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> Array:
-    return _forward(scale, window, q, k, v, segments)[0]
-
-
-def _forward(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> tuple[Array, tuple]:
-    first = _first_blocks(window, segments)
-
-    def query_block(i: Array) -> tuple[Array, Array]:
-        def key_block(back: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            out, peak, total = carry
-            scores = _scores(scale, window, q, k, segments, i, i - back)
-            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-            exps, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            return out * decay + _matmul(exps, v[i - back]), new_peak, total * decay + exps.sum(axis=-1, keepdims=True)
-
-        # The diagonal block comes first, so the peak is finite from then on.
-        zeros = jnp.zeros((*q.shape[1:3], 1), jnp.float32)
-        empty = (jnp.zeros(q.shape[1:], jnp.float32), zeros - jnp.inf, zeros)
-        out, peak, total = lax.fori_loop(0, i - first[i] + 1, key_block, empty)
-        return (out / total).astype(q.dtype), peak + jnp.log(total)
-
-    out, log_total = lax.map(query_block, jnp.arange(len(q)))
-    return out, (window, q, k, v, segments, first, out, log_total)
-
-
-def _backward(scale: float, saved: tuple, d_out: Array) -> tuple:
-    window, q, k, v, segments, first, out, log_total = saved
-    expected = jnp.sum(d_out.astype(jnp.float32) * out, axis=-1, keepdims=True)
-
-    def add(total: Array, term: Array, j: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(total, total[j] + term, j, axis=0)
-
-    def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
-        def key_block(j: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            d_q, d_k, d_v = carry
-            probs = jnp.exp(_scores(scale, window, q, k, segments, i, j) - log_total[i])
-            d_scores = probs * (_matmul(d_out[i], v[j].mT) - expected[i]) * scale
-            return (
-                d_q + _matmul(d_scores, k[j]),
-                add(d_k, _matmul(d_scores.mT, q[i]), j),
-                add(d_v, _matmul(probs.mT, d_out[i]), j),
-            )
-
-        d_q, d_k, d_v = lax.fori_loop(first[i], i + 1, key_block, (jnp.zeros(q.shape[1:], jnp.float32), *d_kv))
-        return (d_k, d_v), d_q
-
-    zeros = jnp.zeros(k.shape, jnp.float32)
-    (d_k, d_v), d_q = lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
-    return None, d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
-
-
-_blocked.defvjp(_forward, _backward)

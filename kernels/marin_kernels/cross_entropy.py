@@ -10,8 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from marin_kernels.backends import PORTABLE, Backends
+
 _BLOCK_LOGITS = 2**19  # 2 MiB of float32, which stays in a CPU's cache between the passes over it.
 _MIN_BLOCK = 256  # With fewer tokens, reading the head and its gradient costs more than multiplying by it.
+_LARGE_BLOCK_LOGITS = 2**28  # 1 GiB, on an accelerator: about 2,000 tokens of a large vocabulary.
 
 
 def token_logprobs_reference(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
@@ -45,15 +48,26 @@ def token_logprobs(hidden: Array, head: Array, targets: Array, *, block: int | N
 
 
 def linear_cross_entropy(
-    hidden: Array, head: Array, targets: Array, weights: Array, *, z_loss: float = 0.0, block: int | None = None
+    hidden: Array,
+    head: Array,
+    targets: Array,
+    weights: Array,
+    *,
+    z_loss: float = 0.0,
+    block: int | None = None,
+    backends: Backends = PORTABLE,
 ) -> tuple[Array, Array]:
     """Σ weight·(cross-entropy + z_loss·logsumexp²), and Σ weight·cross-entropy alone, which carries no gradient.
 
     `weights` is [tokens]; divide it by its sum for a mean. The target of a token with weight 0 may be anything.
     """
+    if block is None and backends.large_blocks:
+        block = max(_MIN_BLOCK, _LARGE_BLOCK_LOGITS // head.shape[-1])
     block = _block_size(hidden, head, targets, block)
     if weights.shape != targets.shape:
         raise ValueError(f"expected one weight per target {targets.shape}, got {weights.shape}")
+    if backends.cross_entropy == "reference":
+        return linear_cross_entropy_reference(hidden, head, targets, weights, z_loss=z_loss)
     loss, cross_entropy = _loss(z_loss, block, hidden, head, targets, weights.astype(jnp.float32))
     return loss, lax.stop_gradient(cross_entropy)
 

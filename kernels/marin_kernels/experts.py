@@ -1,42 +1,49 @@
-"""Dropless SwiGLU experts whose cost follows the active FLOPs, not the number of experts.
+"""Routed SwiGLU experts on one device, at a cost that follows the active FLOPs and not the number of experts."""
 
-The (token, expert) pairs are sorted by expert and cut into blocks that each belong to one expert. A loop runs over
-the blocks that exist, so an expert with no tokens costs nothing and only one expert's weights are in hand at a time.
-
-The sorted rows are not padded. An expert's last block runs on into the next expert's rows and gives them zero
-weight; what it saves for those rows is overwritten, because blocks run in order. That order also fixes every sum.
-Each block adds its results straight into the output, which on CPU is faster than gathering from a
-[tokens·active, width] buffer afterwards, and saves that buffer.
-"""
-
-import math
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from marin_kernels.backends import PORTABLE, Backends
+from marin_kernels.blocks import round_up, sort_pairs
+from marin_kernels.fp8 import fp8_grouped_matmul
+from marin_kernels.grouped import grouped_matmul
+from marin_kernels.portable_experts import ACTIVATIONS, portable_experts
 
 
 def expert_mlp_reference(x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
     """Runs every expert on every token and keeps the chosen results."""
     hidden = jax.nn.silu(jnp.einsum("td,edi->tei", x, gate)) * jnp.einsum("td,edi->tei", x, up)
-    outputs = jnp.einsum("tei,eid->ted", hidden, down)
-    return jnp.einsum("tk,tkd->td", weights, jnp.take_along_axis(outputs, chosen[:, :, None], axis=1))
+    shares = jnp.einsum("tk,tke->te", weights, jax.nn.one_hot(chosen, len(gate), dtype=weights.dtype))
+    return jnp.einsum("te,ted->td", shares, jnp.einsum("tei,eid->ted", hidden, down))
 
 
 def expert_mlp(
-    x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array, *, block: int | None = None
+    x: Array,
+    chosen: Array,
+    weights: Array,
+    gate: Array,
+    up: Array,
+    down: Array,
+    amax: Array | None = None,
+    *,
+    block: int | None = None,
+    backends: Backends = PORTABLE,
 ) -> Array:
     """For each token, the sum over its chosen experts e of weight · (silu(x·gate[e]) ⊙ x·up[e])·down[e].
 
     Args:
         x: [tokens, width]. Its dtype is the compute dtype; products accumulate in float32.
-        chosen: [tokens, active] expert ids, each in [0, experts).
+        chosen: [tokens, active] expert ids. The id `experts`, one past the last, is no expert and costs nothing.
         weights: [tokens, active].
         gate, up: [experts, width, expert_width].
         down: [experts, expert_width, width].
-        block: rows per matmul. The default suits roughly even routing; any routing gives the right result.
+        amax: [3, 3] to multiply in FP8: a row each for gate, up and down, as in `fp8_matmul`.
+        block: rows per matmul in the portable kernel. Any routing gives the right result with any block.
     """
     if x.ndim != 2 or chosen.ndim != 2 or chosen.shape != weights.shape or len(chosen) != len(x):
         raise ValueError(
@@ -52,117 +59,68 @@ def expert_mlp(
         raise ValueError(f"block must be at least 1, got {block}")
     if chosen.size == 0:
         return jnp.zeros_like(x)
-    return _experts(block or _block_size(chosen.size, len(gate)), x, chosen, weights, gate, up, down)
+    if amax is None and backends.experts == "portable":
+        return portable_experts(x, chosen, weights, gate, up, down, block)
+    if amax is None and backends.experts == "reference":
+        return expert_mlp_reference(x, chosen, weights, gate, up, down).astype(x.dtype)
+    return _in_sorted_rows(backends, x, chosen, weights, (gate, up, down), amax)
 
 
-def _block_size(rows: int, experts: int) -> int:
-    """Large blocks multiply faster but waste more rows at the end of each expert."""
-    mean = rows / experts
-    blocks = math.ceil(mean / min(max(128, mean / 8), 512))
-    # Two standard deviations of headroom, so that a typical expert does not spill into one more block.
-    return 8 * math.ceil((mean + 2 * math.sqrt(mean)) / blocks / 8)
+class Slots(NamedTuple):
+    """A one-to-one placing of (token, expert) pairs in rows. An index past the end means none."""
+
+    of_pair: Array  # [tokens, active]
+    pair: Array  # [rows] an index into the flattened [tokens, active]
 
 
-class _Layout(NamedTuple):
-    pair: Array  # [rows + block] sorted row -> index into the flattened [tokens, active]
-    blocks: Array  # [] how many of the entries below are real
-    expert: Array  # [most blocks]
-    start: Array  # [most blocks] first sorted row
-    size: Array  # [most blocks] rows left to this expert, from `start` on
+def fill_slots(order: Array, slot: Array, shape: tuple[int, ...], rows: int) -> Slots:
+    """Pair `order[i]` goes to row `slot[i]`."""
+    of_pair = jnp.zeros_like(order).at[order].set(slot, unique_indices=True).reshape(shape)
+    return Slots(of_pair, jnp.full(rows, order.size, jnp.int32).at[slot].set(order, mode="drop"))
 
 
-def _layout(chosen: Array, experts: int, block: int) -> _Layout:
-    rows = chosen.size
-    index = jnp.arange(rows, dtype=jnp.int32)
-    sorted_experts, pair = lax.sort((chosen.reshape(-1).astype(jnp.int32), index), num_keys=1, is_stable=True)
-    edges = jnp.searchsorted(sorted_experts, jnp.arange(experts + 1, dtype=jnp.int32))
-    counts = (jnp.diff(edges) + block - 1) // block
-    ends = jnp.cumsum(counts)
-    ids = jnp.arange(rows // block + min(experts, rows), dtype=jnp.int32)
-    expert = jnp.minimum(jnp.sum(ids[:, None] >= ends[None, :], axis=1), experts - 1)
-    start = edges[expert] + (ids - (ends - counts)[expert]) * block
-    size = edges[expert + 1] - start
-    return _Layout(jnp.pad(pair, (0, block)), ends[-1], expert, start, size)
+def take_rows(rows: Array, index: Array) -> Array:
+    return rows.at[index].get(mode="fill", fill_value=0)
 
 
-def _matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b.astype(a.dtype), preferred_element_type=jnp.float32)
+@jax.custom_vjp
+def spread(x: Array, slots: Slots) -> Array:
+    """Each row gets its token. It is the transpose of `collect`, so both passes gather and neither scatters."""
+    return take_rows(x, slots.pair // slots.of_pair.shape[1])
 
 
-def _block_rows(layout: _Layout, weights: Array, i: Array, block: int) -> tuple[Array, Array, Array]:
-    """Block i's pairs, their tokens, and their weights as a column."""
-    pair = lax.dynamic_slice_in_dim(layout.pair, layout.start[i], block)
-    weight = jnp.where(jnp.arange(block) < layout.size[i], _take(weights.reshape(-1), pair), 0)
-    return pair, pair // weights.shape[1], weight[:, None].astype(jnp.float32)
+@jax.custom_vjp
+def collect(rows: Array, slots: Slots) -> Array:
+    """Each token gets the sum of its rows."""
+    return take_rows(rows, slots.of_pair).sum(axis=1, dtype=jnp.float32).astype(rows.dtype)
 
 
-def _take(rows: Array, index: Array) -> Array:
-    return rows.at[index].get(mode="promise_in_bounds")
+spread.defvjp(lambda x, slots: (spread(x, slots), slots), lambda slots, d: (collect(d, slots), None))
+collect.defvjp(lambda rows, slots: (collect(rows, slots), slots), lambda slots, d: (spread(d, slots), None))
 
 
-def _add_rows(total: Array, rows: Array, index: Array) -> Array:
-    return total.at[index].add(rows, mode="promise_in_bounds")
+def _in_sorted_rows(
+    backends: Backends, x: Array, chosen: Array, weights: Array, matrices: tuple[Array, ...], amax: Array | None
+) -> Array:
+    experts, fused = len(matrices[0]), backends.experts.startswith("fused") and amax is None
+    tile = 128 if fused else 1
+    order, counts = sort_pairs(chosen, experts)
+    sizes, rows = -(-counts // tile) * tile, round_up(chosen.size + experts * (tile - 1), 512 if fused else 1)
+    padding = jnp.append(jnp.cumsum(sizes - counts) - (sizes - counts), rows)  # Before each expert; none is past all.
+    slots = fill_slots(order, jnp.arange(chosen.size) + padding[chosen.reshape(-1)[order]], chosen.shape, rows)
 
+    def multiply(index: int, inputs: Array) -> Array:
+        if amax is None:
+            return grouped_matmul(inputs, matrices[index], sizes, backends=backends)
+        return fp8_grouped_matmul(inputs, matrices[index], sizes, amax[index], backends=backends)
 
-def _add_expert(total: Array, term: Array, expert: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(total, total[expert] + term, expert, axis=0)
+    inputs = spread(x, slots)
+    if fused:
+        from marin_kernels.fused_swiglu import grouped_swiglu
 
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _experts(block: int, x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
-    return _forward(block, x, chosen, weights, gate, up, down)[0]
-
-
-def _forward(
-    block: int, x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array
-) -> tuple[Array, tuple]:
-    layout = _layout(chosen, len(gate), block)
-
-    def run_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, all_gated, all_lifted = carry
-        expert, start = layout.expert[i], layout.start[i]
-        _, token, weight = _block_rows(layout, weights, i, block)
-        inputs = _take(x, token)
-        gated, lifted = _matmul(inputs, gate[expert]), _matmul(inputs, up[expert])
-        hidden = (jax.nn.silu(gated) * lifted * weight).astype(x.dtype)
-        return (
-            _add_rows(out, _matmul(hidden, down[expert]), token),
-            lax.dynamic_update_slice_in_dim(all_gated, gated.astype(x.dtype), start, axis=0),
-            lax.dynamic_update_slice_in_dim(all_lifted, lifted.astype(x.dtype), start, axis=0),
-        )
-
-    saved = jnp.zeros((len(layout.pair), gate.shape[2]), x.dtype)
-    out, gated, lifted = lax.fori_loop(0, layout.blocks, run_block, (jnp.zeros(x.shape, jnp.float32), saved, saved))
-    return out.astype(x.dtype), (layout, x, weights, gate, up, down, gated, lifted)
-
-
-def _backward(block: int, saved: tuple, d_out: Array) -> tuple:
-    layout, x, weights, gate, up, down, all_gated, all_lifted = saved
-
-    def run_block(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        d_x, d_weights, d_gate, d_up, d_down = carry
-        expert, start = layout.expert[i], layout.start[i]
-        pair, token, weight = _block_rows(layout, weights, i, block)
-        inputs, d_outputs = _take(x, token), _take(d_out, token)
-        gated = lax.dynamic_slice_in_dim(all_gated, start, block).astype(jnp.float32)
-        lifted = lax.dynamic_slice_in_dim(all_lifted, start, block).astype(jnp.float32)
-
-        hidden, pull_back = jax.vjp(lambda g, u: jax.nn.silu(g) * u, gated, lifted)
-        d_weighted = _matmul(d_outputs, down[expert].T)
-        d_weight = jnp.where(jnp.arange(block) < layout.size[i], jnp.sum(d_weighted * hidden, axis=1), 0)
-        d_gated, d_lifted = (d.astype(x.dtype) for d in pull_back(d_weighted * weight))
-        return (
-            _add_rows(d_x, _matmul(d_gated, gate[expert].T) + _matmul(d_lifted, up[expert].T), token),
-            _add_rows(d_weights, d_weight, pair),
-            _add_expert(d_gate, _matmul(inputs.T, d_gated), expert),
-            _add_expert(d_up, _matmul(inputs.T, d_lifted), expert),
-            _add_expert(d_down, _matmul((hidden * weight).astype(x.dtype).T, d_outputs), expert),
-        )
-
-    primals = (x, weights.reshape(-1), gate, up, down)
-    totals = lax.fori_loop(0, layout.blocks, run_block, tuple(jnp.zeros(p.shape, jnp.float32) for p in primals))
-    d_x, d_weights, *d_experts = (total.astype(p.dtype) for total, p in zip(totals, primals, strict=True))
-    return d_x, None, d_weights.reshape(weights.shape), *d_experts
-
-
-_experts.defvjp(_forward, _backward)
+        hidden = grouped_swiglu(inputs, matrices[0], matrices[1], sizes, backends=backends)
+    else:
+        gated, lifted = map(partial(checkpoint_name, name=ACTIVATIONS), (multiply(0, inputs), multiply(1, inputs)))
+        hidden = jax.nn.silu(gated.astype(jnp.float32)) * lifted
+    weight = spread(weights.reshape(-1, 1), Slots(slots.of_pair.reshape(-1, 1), slots.pair))
+    return collect(multiply(2, (hidden * weight).astype(x.dtype)), slots)

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -12,6 +11,7 @@ from marin_dagster.data.tokenizer import TextTokenizer
 from marin_dagster.evals.scorer import Scorer
 from marin_dagster.models.hf import load_hf
 from marin_dagster.models.runtime import configure_jax
+from marin_dagster.models.sources import files_of, local_folder
 from marin_dagster.training.checkpoints import load_checkpoint
 from marin_dagster.training.folders import HEADER_FILE
 
@@ -48,7 +48,7 @@ def load_model(source: Any, ctx: Context, batch_tokens: int) -> LoadedModel:
     if not isinstance(source, Files | HubFiles):
         source = ctx.input(source)
     provenance: dict[str, Any] = {"model": source.digest if isinstance(source, Artifact) else source.identity()}
-    files = {} if isinstance(source, HubFiles) else _files(source)
+    files = {} if isinstance(source, HubFiles) else files_of(source)
     if HEADER_FILE in files or (isinstance(source, Artifact) and "config.json" not in files):
         root = source.path if isinstance(source, Artifact) else files[HEADER_FILE].parent
         checkpoint = load_checkpoint(source if isinstance(source, Artifact) else root)
@@ -56,7 +56,7 @@ def load_model(source: Any, ctx: Context, batch_tokens: int) -> LoadedModel:
         tokenizer_folder = root / "tokenizer"
         provenance["training_tokens"] = checkpoint.tokens
     else:
-        folder = source.download() if isinstance(source, HubFiles) else _local_folder(files, ctx.scratch)
+        folder = local_folder(source, ctx.scratch)
         model, dtype, tokenizer_folder = load_hf(folder), "float32", StorePath(folder)
         tokenizer = TextTokenizer.load(tokenizer_folder) if (folder / "tokenizer.json").exists() else None
     if tokenizer is not None and tokenizer.vocab_size > model.config.vocab_size:
@@ -66,25 +66,3 @@ def load_model(source: Any, ctx: Context, batch_tokens: int) -> LoadedModel:
         )
     provenance |= {"dtype": dtype, "tokenizer": tokenizer and tokenizer.digest, "context": int(model.config.seq_len)}
     return LoadedModel(Scorer(model, dtype=dtype, batch_tokens=batch_tokens), tokenizer, tokenizer_folder, provenance)
-
-
-def _files(source: Artifact | Files) -> dict[str, StorePath]:
-    if isinstance(source, Artifact):
-        return {name: source.path / name for name in source.files}
-    return {file.name: file.path for file in source.listing}
-
-
-def _local_folder(files: dict[str, StorePath], scratch: Path) -> Path:
-    """The model's folder, or a copy of it if it is not on this disk."""
-    if "config.json" not in files:
-        raise UserError(
-            f"{next(iter(files.values())).parent.url} is not a model in Hugging Face format. "
-            "Name the folder that holds its config.json and weights."
-        )
-    top = {name: path for name, path in files.items() if "/" not in name}
-    if len({path.parent for path in top.values()}) == 1 and top["config.json"].is_local:
-        return top["config.json"].parent.local
-    for name, path in top.items():
-        if name.endswith((".json", ".safetensors")):
-            path.download(scratch / "model" / name)
-    return scratch / "model"

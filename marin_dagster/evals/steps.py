@@ -6,19 +6,15 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
-from pathlib import Path
 from typing import Any, ClassVar
 
 from marin_dagster.core import Context, Files, HubFiles, Input, Output, Step, UserError, placement
 from marin_dagster.core.validation import require_counts
 from marin_dagster.evals.tasks import HarnessTask
+from marin_dagster.models.sources import Model, as_model
 
-Model = Input | Files | HubFiles | str | os.PathLike[str]
 Task = Input | HarnessTask | str | os.PathLike[str]
 
-# What may stand for an artifact when a step is declared.
-HUB_MODEL_FILES = ("*.json", "*.safetensors")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TASK_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
 
@@ -40,7 +36,7 @@ class Score(Step):
     batch_tokens: int = placement(4096)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "model", _as_model(self.model))
+        object.__setattr__(self, "model", as_model(self.model))
         if isinstance(self.source, str | os.PathLike):
             object.__setattr__(self, "source", Files(os.fspath(self.source)))
         super().__post_init__()
@@ -80,7 +76,7 @@ class Evaluate(Step):
     batch_tokens: int = placement(4096)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "model", _as_model(self.model))
+        object.__setattr__(self, "model", as_model(self.model))
         tasks: Any = self.tasks
         if isinstance(tasks, str | os.PathLike | HarnessTask | Input):
             tasks = [tasks]
@@ -176,16 +172,6 @@ class HeldOutTask(Step):
         from marin_dagster.evals.held_out import write_task
 
         return write_task(self, ctx)
-
-
-def _as_model(model: Model) -> Model:
-    """A string names a folder if there is one, or if it could not be a hub id."""
-    if isinstance(model, os.PathLike):
-        return Files(os.fspath(model))
-    if isinstance(model, str):
-        on_hub = _HUB_ID.fullmatch(model) and not Path(model).exists()
-        return HubFiles(model, patterns=HUB_MODEL_FILES) if on_hub else Files(model)
-    return model
 
 
 def _check_model(name: str, model: Model) -> None:

@@ -15,14 +15,16 @@ from jax.typing import DTypeLike
 
 from marin_dagster.core import UserError
 from marin_dagster.models.config import ModelConfig
-from marin_kernels import linear_cross_entropy, token_logprobs
+from marin_dagster.models.parallel import cross_entropy
+from marin_kernels import token_logprobs
 
 
 class Aux(NamedTuple):
     """What a training pass yields beside the loss."""
 
     metrics: dict[str, Array]  # Scalars.
-    state: Any = None  # A pytree for `after_step`.
+    state: Any = None  # A pytree for `after_step`. Microbatches give the mean of its floats, and the last of the rest.
+    penalty: Array | None = None  # [batch], added to the loss with each sequence's share of the loss weights.
 
 
 class LanguageModel(eqx.Module):
@@ -43,7 +45,7 @@ class LanguageModel(eqx.Module):
         """This pytree with a label in place of each raw array, which tells the optimiser how to treat it.
 
         "matrix" and "head": the last two axes are a matrix, and any before them are stacks. "vector": plain Adam.
-        "state": never touched by the optimiser.
+        "state": never touched by the optimiser. "amax": FP8's history, which its own "gradient" replaces.
         """
 
     def z_loss(self) -> float:
@@ -53,6 +55,14 @@ class LanguageModel(eqx.Module):
     def after_step(self, aux: Aux) -> Self:
         """The model for the next step, given what `loss` returned in this one. Call it after the optimiser."""
         return self
+
+    def step_metrics(self, aux: Aux) -> dict[str, Array]:
+        """Scalars to record that come from a whole step's `aux.state`, and are no mean over its microbatches."""
+        return {}
+
+    def with_fp8(self) -> Self:
+        """This model with the state that its matmuls need to run in FP8."""
+        raise UserError(f"{type(self).__name__} cannot train in FP8. Define its with_fp8(), or set fp8=False.")
 
     def logits(self, tokens: Array, segment_ids: Array, dtype: DTypeLike = jnp.float32) -> Array:
         """[batch, position, vocabulary]."""
@@ -74,22 +84,30 @@ class LanguageModel(eqx.Module):
         return logprobs.reshape(targets.shape), best.reshape(targets.shape) == targets
 
     def loss(
-        self, tokens: Array, targets: Array, segment_ids: Array, loss_weights: Array, dtype: DTypeLike = jnp.float32
+        self,
+        tokens: Array,
+        targets: Array,
+        segment_ids: Array,
+        loss_weights: Array,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        training: bool = True,
+        total_weight: Array | None = None,
     ) -> tuple[Array, Aux]:
-        """The weighted mean of cross-entropy plus z-loss, in nats; 0 if every weight is 0."""
+        """The weighted mean of cross-entropy, z-loss and the model's penalty, in nats; 0 if every weight is 0.
+
+        For one part of a batch, give the whole batch's `total_weight`. The parts' losses then add up to its loss.
+        """
         _require_shape("targets", targets, tokens.shape)
         _require_shape("loss_weights", loss_weights, tokens.shape)
-        hidden, aux = self._hidden(tokens, segment_ids, dtype, training=True)
-        weights = jnp.asarray(loss_weights, jnp.float32).reshape(-1)
-        total = jnp.sum(weights)
-        loss, cross_entropy = linear_cross_entropy(
-            hidden.reshape(-1, hidden.shape[-1]),
-            self.head_matrix(),
-            targets.reshape(-1),
-            weights / jnp.where(total == 0, 1, total),
-            z_loss=self.z_loss(),
-        )
-        return loss, aux._replace(metrics={**aux.metrics, "cross_entropy": cross_entropy})
+        hidden, aux = self._hidden(tokens, segment_ids, dtype, training=training)
+        weights = jnp.asarray(loss_weights, jnp.float32)
+        total = jnp.sum(weights) if total_weight is None else total_weight
+        weights /= jnp.where(total == 0, 1, total)
+        loss, plain = cross_entropy(hidden, self.head_matrix(), jnp.asarray(targets), weights, self.z_loss())
+        if aux.penalty is not None:
+            loss += jnp.sum(aux.penalty * weights.sum(axis=1))
+        return loss, aux._replace(metrics={**aux.metrics, "cross_entropy": plain}, penalty=None)
 
     def _hidden(self, tokens: Array, segment_ids: Array, dtype: DTypeLike, training: bool = False) -> tuple[Array, Aux]:
         if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):

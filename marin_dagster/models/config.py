@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from marin_dagster.core import UserError, has_references
-from marin_dagster.core.validation import require_count
+from marin_dagster.core.validation import require_count, require_number
 
 if TYPE_CHECKING:
     import jax
@@ -75,6 +75,21 @@ class ModelConfig(abc.ABC):
         for name in names:
             require_count(f"{type(self).__name__}: {name}", value := getattr(self, name), least=least)
             object.__setattr__(self, name, int(value))
+
+    def _require_positive(self, *names: str, or_zero: bool = False) -> None:
+        for name in names:
+            wanted = "a number of at least 0" if or_zero else "a number above 0"
+            value = getattr(self, name)
+            require_number(f"{type(self).__name__}: {name}", value, wanted, lambda x: x > 0 or (or_zero and x == 0))
+            object.__setattr__(self, name, float(value))
+
+    def _require_flags(self, *names: str) -> None:
+        for name in names:
+            if not isinstance(value := getattr(self, name), bool):
+                raise UserError(f"{type(self).__name__}: {name} is {value!r}. Set it to True or False.")
+
+    def _given(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) is not None]
 
 
 def _class_path(cls: type) -> str:

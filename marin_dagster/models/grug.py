@@ -1,125 +1,63 @@
 """The GrugMoE model. Its layers are stacked along a `layer` axis and scanned."""
 
-import math
-import zlib
-from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import haliax as hax
-import jax
 import jax.numpy as jnp
 from haliax import NamedArray
 from jax import Array
 from jax.typing import DTypeLike
 
-from marin_dagster.models.base import Aux, LanguageModel
+from marin_dagster.models.base import Aux
 from marin_dagster.models.grug_config import GrugMoe
 from marin_dagster.models.grug_layers import Balance, GatedNorm, Layer
-
-# By field name; every other weight is a "matrix".
-_GROUPS = {
-    "embedding": "vector",
-    "gain": "vector",
-    "head_gate": "vector",
-    "router": "vector",
-    "router_bias": "state",
-    "head": "head",
-}
-_CONSTANT_INIT = {"gain": 1.0, "head_gate": 0.0, "router_bias": 0.0}
-_SMALL_WEIGHT = 2**21  # Entries.
-_UNROLLED_LAYERS = 4  # Up to here, unrolling adds little to compilation and takes about 15% off a step on CPU.
+from marin_dagster.models.named import NamedModel, blank
+from marin_dagster.models.parallel import look_up
+from marin_dagster.models.routing import load_metrics
+from marin_dagster.models.scan import scan_layers
 
 
-def _blank(**sizes: int) -> NamedArray:
-    return NamedArray(jax.ShapeDtypeStruct(tuple(sizes.values()), jnp.float32), tuple(sizes))
-
-
-def _name(path: tuple) -> str:
-    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")  # The last step enters the NamedArray.
-
-
-def _field(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
-def _truncated_normals(key: Array, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
-    """Unit normals cut at ±3. Keys follow names, so variants run with one seed agree on the weights they share."""
-
-    def draw(salt: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.truncated_normal(jax.random.fold_in(key, salt), -3, 3, shape, jnp.float32)
-
-    salts = {name: zlib.crc32(name.encode()) for name in shapes}
-    # Each generator takes half a second to compile, so small weights share one. Large ones are drawn in their own
-    # shape, which lets the compiler shard them.
-    small = {name: math.prod(shape) for name, shape in shapes.items() if math.prod(shape) <= _SMALL_WEIGHT}
-    drawn = {name: draw(jnp.uint32(salts[name]), shape) for name, shape in shapes.items() if name not in small}
-    if small:
-        stacked = jnp.asarray([salts[name] for name in small], jnp.uint32)
-        rows = jax.lax.map(partial(draw, shape=(max(small.values()),)), stacked)
-        drawn |= {name: rows[i, :size].reshape(shapes[name]) for i, (name, size) in enumerate(small.items())}
-    return drawn
-
-
-class GrugMoeModel(LanguageModel):
+class GrugMoeModel(NamedModel):
     config: GrugMoe = eqx.field(static=True)
     embedding: NamedArray
+    ngrams: NamedArray | None
     embedding_norm: GatedNorm
-    layers: Layer  # Each weight has a leading `layer` axis.
+    layers: Layer  # Those with experts. Each weight has a leading `layer` axis.
+    dense_layers: Layer | None
     final_norm: GatedNorm
     head: NamedArray
 
     @classmethod
     def blank(cls, config: GrugMoe) -> Self:
-        """The model's structure, with shapes in place of arrays."""
+        dense, buckets = config.layers - config.moe_layers, config.ngram_buckets
         return cls(
             config=config,
-            embedding=_blank(vocab=config.vocab_size, embed=config.width),
-            embedding_norm=GatedNorm(config, _blank),
-            layers=Layer(config, partial(_blank, layer=config.layers)),
-            final_norm=GatedNorm(config, _blank),
-            head=_blank(embed=config.width, vocab=config.vocab_size),
+            embedding=blank(vocab=config.vocab_size, embed=config.width),
+            ngrams=blank(order=config.ngram_order - 1, vocab=buckets, embed=config.width) if buckets else None,
+            embedding_norm=GatedNorm(config, blank),
+            layers=Layer(config, partial(blank, layer=config.moe_layers)),
+            dense_layers=Layer(config, partial(blank, layer=dense), dense=True) if dense else None,
+            final_norm=GatedNorm(config, blank),
+            head=blank(embed=config.width, vocab=config.vocab_size),
         )
-
-    @classmethod
-    def init(cls, config: GrugMoe, *, key: Array) -> Self:
-        blank = cls.blank(config)
-        shapes = {name: array.shape for name, array in blank.weights().items()}
-        constants = {name: _CONSTANT_INIT[_field(name)] for name in shapes if _field(name) in _CONSTANT_INIT}
-        normals = _truncated_normals(key, {name: shapes[name] for name in shapes if name not in constants})
-        std = config.init_std or 0.5 / config.width**0.5
-        return blank.map_weights(
-            lambda name, _: (
-                std * normals[name] if name in normals else jnp.full(shapes[name], constants[name], "float32")
-            )
-        )
-
-    def weights(self) -> dict[str, Any]:
-        """The raw arrays, under names such as "layers.attention.query"."""
-        return {_name(path): array for path, array in jax.tree.leaves_with_path(self)}
-
-    def map_weights(self, fn: Callable[[str, Any], Any]) -> Self:
-        """Replaces each raw array by `fn(name, array)`."""
-        return jax.tree.map_with_path(lambda path, array: fn(_name(path), array), self)
 
     def hidden(self, tokens: Array, segment_ids: Array, *, dtype: DTypeLike, training: bool) -> tuple[Array, Aux]:
-        config = self.config
-        # An id outside the vocabulary gives NaN, not some other token's embedding.
-        embedded = self.embedding.array.at[tokens].get(mode="fill", wrap_negative_indices=False)
-        x = self.embedding_norm(hax.named(embedded.astype(dtype), ("batch", "position", "embed")), config)
+        config, embedded = self.config, look_up(self.embedding.array, tokens, dtype)
+        if self.ngrams is not None:
+            for order, table in enumerate(self.ngrams.array, start=2):
+                buckets, whole = hash_ngrams(tokens, segment_ids, order, len(table))
+                embedded += jnp.where(whole[..., None], look_up(table, buckets, dtype), 0)
+        x = self.embedding_norm(hax.named(embedded, ("batch", "position", "embed")), config)
+        is_long = jnp.asarray([config.is_long(i) for i in range(config.layers)])
 
-        def run_layer(x: NamedArray, layer: Layer, is_long: NamedArray) -> tuple[NamedArray, Balance | None]:
-            return layer(hax.auto_sharded(x), segment_ids, is_long.array, config, training)
+        def run_layer(x: NamedArray, layer: Layer, depth: Array) -> tuple[NamedArray, Balance | None]:
+            return layer(x, segment_ids, is_long[depth], config, training)
 
-        is_long = hax.named(jnp.asarray([config.is_long(i) for i in range(config.layers)]), ("layer",))
-        unroll = config.layers if config.layers <= _UNROLLED_LAYERS else 1
-        x, balance = hax.scan(run_layer, "layer", unroll=unroll)(x, self.layers, is_long)
-        hidden = self.final_norm(x, config).array
-        if balance is None:
-            return hidden, Aux({})
-        load = balance.load.array
-        return hidden, Aux({"max_expert_load": load.max(), "min_expert_load": load.min()}, balance.next_bias)
+        kinds = [int(config.is_dense(i)) for i in range(config.layers)]
+        x, balance = scan_layers(run_layer, x, [self.layers, self.dense_layers], kinds)
+        return self.final_norm(x, config).array, Aux({}, balance)
 
     def head_matrix(self) -> Array:
         return self.head.array
@@ -128,7 +66,24 @@ class GrugMoeModel(LanguageModel):
         return self.config.z_loss
 
     def after_step(self, aux: Aux) -> Self:
-        return eqx.tree_at(lambda model: model.layers.experts.router_bias, self, aux.state)
+        return self.map_weights(lambda name, array: aux.state.next_bias if name.endswith("router_bias") else array)
 
-    def parameter_groups(self) -> Self:
-        return self.map_weights(lambda name, _: _GROUPS.get(_field(name), "matrix"))
+    def step_metrics(self, aux: Aux) -> dict[str, Array]:
+        drops = {} if self.config.capacity_factor is None else {"dropped_share": aux.state.dropped.mean()}
+        return load_metrics(aux.state.load) | drops
+
+
+def hash_ngrams(tokens: Array, segment_ids: Array, order: int, buckets: int) -> tuple[Array, Array]:
+    """The bucket of the n-gram that ends at each position, and whether that lies whole within its document."""
+
+    def earlier(array: Array, by: int) -> Array:
+        return jnp.pad(array, ((0, 0), (by, 0)))[:, : array.shape[1]]
+
+    state, whole = jnp.full(tokens.shape, order, jnp.uint32), (jnp.arange(tokens.shape[1]) >= order - 1)[None, :]
+    for back in range(order):
+        # Trained tables depend on these constants: the golden ratio's, and one of MurmurHash3's.
+        state = (state ^ earlier(tokens, back).astype(jnp.uint32)) * jnp.uint32(0x9E3779B1)
+        state = (state ^ (state >> 16)) * jnp.uint32(0x85EBCA6B)
+        state ^= state >> 13
+        whole &= earlier(segment_ids, back) == segment_ids
+    return (state % buckets).astype(jnp.int32), whole

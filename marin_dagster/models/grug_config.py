@@ -41,27 +41,36 @@ class GrugMoe(ModelConfig):
     init_std: float | None = None
     """None means 0.5/√width."""
     balance_tokens: int | None = None
-    """Tokens in one quantile-balancing group, which must divide a batch. None means the whole batch."""
+    """Tokens in one balancing group, which must divide a batch and a microbatch. None means the whole batch."""
+    capacity_factor: float | None = None
+    """In training, an expert takes at most this many times an even share of a balancing group. None drops nothing."""
+    dense_width: int | None = None
+    """Makes layers 0, 2, 4… dense, with an MLP of this width in place of their experts."""
+    latent_width: int | None = None
+    """Routed experts work at this width, between a normed projection down and a projection up."""
+    kv_latent: int | None = None
+    """Multi-head latent attention: values and the unrotated half of each key come from a normed latent this wide."""
+    query_latent: int | None = None
+    """The same for queries."""
+    ngram_buckets: int | None = None
+    """Adds a hashed embedding of the n-grams that end at each token, with this many rows for each order."""
+    ngram_order: int = 3
+    """The longest of those n-grams. The shortest has 2 tokens."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if has_references(self):
             return
         self._require_whole("layers", "heads", "kv_heads", "head_dim", "active_experts", "expert_width", "window")
-        self._require_whole("experts", least=2)
+        self._require_whole("experts", "ngram_order", least=2)
         self._require_whole("shared_width", least=0)
-        if self.balance_tokens is not None:
-            self._require_whole("balance_tokens")
-        for name in ("z_loss", "qk_mult", "rope_base", "norm_eps", *(() if self.init_std is None else ("init_std",))):
-            value = getattr(self, name)
-            is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-            if not is_number or value < 0 or (value == 0 and name != "z_loss"):
-                bound = "of at least 0" if name == "z_loss" else "above 0"
-                raise UserError(f"GrugMoe: {name} is {value!r}. Set it to a number {bound}.")
-            object.__setattr__(self, name, float(value))
-        for name in ("pko", "long_rope"):
-            if not isinstance(getattr(self, name), bool):
-                raise UserError(f"GrugMoe: {name} is {getattr(self, name)!r}. Set it to True or False.")
+        options = ("balance_tokens", "dense_width", "latent_width", "kv_latent", "query_latent", "ngram_buckets")
+        self._require_whole(*self._given(*options))
+        self._require_positive("qk_mult", "rope_base", "norm_eps", *self._given("init_std", "capacity_factor"))
+        self._require_positive("z_loss", or_zero=True)
+        self._require_flags("pko", "long_rope")
+        if not self.moe_layers:
+            raise UserError("GrugMoe: with dense_width, its one layer would be dense. Give it at least 2 layers.")
         if self.heads % self.kv_heads:
             raise UserError(f"GrugMoe: kv_heads is {self.kv_heads}. Set it to a divisor of heads ({self.heads}).")
         if self.head_dim % 4:
@@ -115,15 +124,24 @@ class GrugMoe(ModelConfig):
     def init(self, *, key: "jax.Array") -> "LanguageModel":
         from marin_dagster.models.grug import GrugMoeModel
 
-        return GrugMoeModel.init(self, key=key)
+        return GrugMoeModel.blank(self).filled(key, self.init_std or 0.5 / self.width**0.5)
 
     def is_long(self, layer: int) -> bool:
         """Every fourth layer and the last one see the whole document."""
         return layer % 4 == 3 or layer == self.layers - 1
 
+    def is_dense(self, layer: int) -> bool:
+        return self.dense_width is not None and layer % 2 == 0
+
+    @property
+    def moe_layers(self) -> int:
+        return self.layers if self.dense_width is None else self.layers // 2
+
     def parameter_count(self) -> int:
-        gains, biases = (2 * self.layers + 2) * self.width, self.layers * self.experts
-        return self._matrix_entries(self.experts) + self.vocab_size * self.width + gains + biases
+        gains = (2 * self.layers + 2) * self.width + self.layers * ((self.kv_latent or 0) + (self.query_latent or 0))
+        gains_and_biases = gains + self.moe_layers * (self.experts + (self.latent_width or 0))
+        rows = self.vocab_size + (self.ngram_order - 1) * (self.ngram_buckets or 0)
+        return self._matrix_entries(self.experts) + rows * self.width + gains_and_biases
 
     def flops_per_token(self) -> float:
         keys = 0.0  # That a query sees on average, summed over layers.
@@ -135,7 +153,7 @@ class GrugMoe(ModelConfig):
     def budget_flops_per_token(self) -> int:
         """The forward count f in Marin's budgets, C = 3·f·tokens. Use it only to compare with Marin's figures.
 
-        It leaves out the head and the gates, and charges every layer for unmasked attention.
+        It leaves out the head, the gates and the options, and charges every layer for unmasked attention.
         """
         mlp = 6 * self.width * (self.active_experts * self.expert_width + self.shared_width)
         projections = 4 * self.width * self.head_dim * (self.heads + self.kv_heads)
@@ -144,10 +162,17 @@ class GrugMoe(ModelConfig):
 
     def _matrix_entries(self, experts: int) -> int:
         """Weights that take part in a matmul, with `experts` routed experts counted per layer."""
-        norm = 2 * NORM_RANK
-        attention = 2 * self.head_dim * (self.heads + self.kv_heads) + self.heads
-        mlp = 3 * (experts * self.expert_width + self.shared_width) + self.experts
-        return self.width * (self.layers * (2 * norm + attention + mlp) + 2 * norm + self.vocab_size)
+        width, features, kv_features = self.width, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        query = self.query_latent * (width + features) if self.query_latent else width * features
+        keys_and_values = 2 * width * kv_features
+        if self.kv_latent:
+            keys_and_values = self.kv_latent * (width + 3 * kv_features // 2) + width * self.head_dim // 2
+        attention = query + keys_and_values + width * (features + self.heads)
+        routed = 3 * experts * self.expert_width * (self.latent_width or width) + 2 * width * (self.latent_width or 0)
+        moe = routed + width * (self.experts + 3 * self.shared_width)
+        dense = (self.layers - self.moe_layers) * 3 * width * (self.dense_width or 0)
+        norms = (2 * self.layers + 2) * 2 * NORM_RANK * width
+        return self.layers * attention + self.moe_layers * moe + dense + norms + width * self.vocab_size
 
 
 def _head_count(width: int, head_dim: int) -> int:

@@ -1,16 +1,12 @@
 """GrugMoE in Marin's export format: its config keys and tensor names."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
 
 from marin_dagster.core import UserError
 from marin_dagster.models.grug import GrugMoeModel
 from marin_dagster.models.grug_config import GrugMoe
-from marin_dagster.models.hf_files import Tensors
 
 _REQUIRED_KEYS = {
     "vocab_size": "vocab_size",
@@ -68,30 +64,14 @@ _TENSORS = {
 }
 
 
-def load(folder: Path, settings: dict[str, Any]) -> GrugMoeModel:
-    config = _config(folder / "config.json", settings)
-    blank = GrugMoeModel.blank(config)
+def describe(path: Path, settings: dict[str, Any]) -> tuple[GrugMoeModel, Callable[[str], list[str]]]:
+    """The blank model, and the tensors that each of its weights is stacked from."""
+    config = _config(path, settings)
 
     def sources(name: str) -> list[str]:
         return [_TENSORS[name].format(i) for i in range(config.layers if name.startswith("layers.") else 1)]
 
-    def is_linear(name: str, shape: tuple[int, ...]) -> bool:
-        """Linears are stored [..., out, in], the transpose of ours."""
-        return len(shape) > 1 and name != "embedding"
-
-    stored: dict[str, tuple[int, ...]] = {}
-    for name, array in blank.weights().items():
-        shape = array.shape[1:] if name.startswith("layers.") else array.shape
-        stored |= dict.fromkeys(sources(name), (*shape[:-2], shape[-1], shape[-2]) if is_linear(name, shape) else shape)
-    tensors = Tensors(folder)
-    tensors.require(stored)
-
-    def read(name: str, array: jax.ShapeDtypeStruct) -> jax.Array:
-        parts = (tensors.read(source) for source in sources(name))
-        stacked = np.stack([part.mT if is_linear(name, part.shape) else part for part in parts])
-        return jnp.asarray(stacked.reshape(array.shape))
-
-    return blank.map_weights(read)
+    return GrugMoeModel.blank(config), sources
 
 
 def _config(path: Path, settings: dict[str, Any]) -> GrugMoe:

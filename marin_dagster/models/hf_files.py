@@ -47,6 +47,12 @@ class Tensors:
                 raise UserError(f"{path} repeats {_some(repeated)} from another shard. Copy the model again.")
             self._files |= dict.fromkeys(names, file)
 
+    def names(self) -> list[str]:
+        return list(self._files)
+
+    def ignore(self, name: str) -> None:
+        del self._files[name]
+
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Checks that the folder holds exactly these tensors, as floats of these shapes."""
         remedy = "Check that config.json and the weights come from the same model."

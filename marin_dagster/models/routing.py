@@ -1,12 +1,15 @@
 """Top-k routing with quantile balancing, which evens out the experts' load without an auxiliary loss."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from marin_dagster.core import UserError
+from marin_dagster.models.execution import ROUTING, current
 
 _WEIGHT_TOTAL = 2.5
 
@@ -20,14 +23,45 @@ class Routing(NamedTuple):
 def route(scores: Array, bias: Array, active: int) -> Routing:
     """`scores` is [tokens, experts]. The bias decides which experts are chosen, but not their weights."""
     top, ranked = lax.top_k(lax.stop_gradient(scores + bias[None, :]), active + 1)
-    chosen = ranked[:, :active]
+    chosen = checkpoint_name(ranked[:, :active], ROUTING)
     gates = jax.nn.sigmoid(jnp.take_along_axis(scores, chosen, axis=1, mode="promise_in_bounds"))
     return Routing(chosen, _WEIGHT_TOTAL * gates / (gates.sum(axis=1, keepdims=True) + 1e-9), top[:, active])
 
 
 def expert_load(chosen: Array, experts: int) -> Array:
-    """[experts] tokens received, as a multiple of an even share."""
-    return jnp.bincount(chosen.reshape(-1), length=experts) * (experts / chosen.size)
+    """[..., experts] from [..., tokens, active]: how often each was chosen, as a multiple of an even share."""
+    return jax.nn.one_hot(chosen, experts).sum(axis=(-3, -2)) * (experts / math.prod(chosen.shape[-2:]))
+
+
+def within_capacity(chosen: Array, experts: int, factor: float, group_tokens: int | None) -> Array:
+    """`chosen`, with the id `experts` for each token that comes to an expert once its share of the group is full."""
+    group = _group_size(len(chosen), group_tokens)
+    capacity = math.ceil(round(factor * group * chosen.shape[1] / experts, 6))
+    arrivals = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum(axis=1).reshape(-1, group, experts)
+    place = jnp.take_along_axis(jnp.cumsum(arrivals, axis=1).reshape(-1, experts), chosen, axis=1)
+    return jnp.where(place <= capacity, chosen, experts)
+
+
+def load_metrics(load: Array) -> dict[str, Array]:
+    """From [layers, experts]."""
+    shares = load / load.shape[1]
+    entropy = -jnp.sum(jax.scipy.special.xlogy(shares, shares), axis=1) / math.log(load.shape[1])
+    return {"max_expert_load": load.max(), "min_expert_load": load.min(), "router_entropy": entropy.mean()}
+
+
+def _group_size(tokens: int, group_tokens: int | None) -> int:
+    if group_tokens is None and current().microbatches > 1:
+        raise UserError(
+            "The model balances its experts over the whole batch, which a microbatch does not see. Give it "
+            f"balance_tokens that divide a microbatch of {tokens:,} tokens. That is part of the run's key."
+        )
+    if tokens % (group_tokens or tokens):
+        part = "microbatch" if current().microbatches > 1 else "batch"
+        raise UserError(
+            f"balance_tokens is {group_tokens:,}, which does not divide a {part} of {tokens:,} tokens. "
+            f"Set it to a divisor of {part} size × seq_len."
+        )
+    return group_tokens or tokens
 
 
 def balancing_bias(scores: Array, routing: Routing, group_tokens: int | None) -> Array:
@@ -36,12 +70,7 @@ def balancing_bias(scores: Array, routing: Routing, group_tokens: int | None) ->
     Consecutive runs of `group_tokens` tokens are balanced apart, and their thresholds averaged.
     """
     tokens, experts = scores.shape
-    group = group_tokens or tokens
-    if tokens % group:
-        raise UserError(
-            f"balance_tokens is {group:,}, which does not divide a batch of {tokens:,} tokens. "
-            "Set it to a divisor of batch size × seq_len, or to None for the whole batch."
-        )
+    group = _group_size(tokens, group_tokens)
     margins = lax.stop_gradient(scores - routing.runner_up[:, None]).reshape(-1, group, experts)
     share = max(1, group * routing.chosen.shape[1] // experts)
     thresholds = kth_largest(margins, share).mean(axis=0)

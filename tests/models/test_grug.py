@@ -56,7 +56,8 @@ def test_an_unrolled_july_variant_without_a_shared_expert_matches_numpy_over_sev
 def test_the_loss_and_the_next_bias_match_numpy(model):
     (loss, aux), _ = loss_and_gradients(model, TOKENS, TARGETS, SEGMENTS, WEIGHTS)
     np.testing.assert_allclose([loss, aux.metrics["cross_entropy"]], numpy_loss(model.weights()), rtol=1e-5)
-    assert aux.metrics["min_expert_load"] < 1 < aux.metrics["max_expert_load"]
+    metrics = model.step_metrics(aux)
+    assert metrics["min_expert_load"] < 1 < metrics["max_expert_load"]
 
     before, after = model.weights(), model.after_step(aux).weights()
     _, scores = numpy_grug.forward(MAY, before, TOKENS, SEGMENTS)

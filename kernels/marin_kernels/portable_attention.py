@@ -1,0 +1,122 @@
+"""Attention in plain JAX, in memory linear in length.
+
+Each block of queries visits key blocks from its own back to the first that its window and its documents reach,
+keeping a running softmax. The backward pass recomputes each block's probabilities from the saved log-sum-exp.
+A query always sees itself, so no row of the softmax is empty.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_BLOCK = 128
+_UNBLOCKED = 256  # Up to this length, keeping the probabilities is cheaper than recomputing them.
+
+
+def portable_attention(
+    q: Array, k: Array, v: Array, segment_ids: Array, reach: Array, scale: float, block: int | None
+) -> Array:
+    """`reach` is the window. It may be traced, so one compiled layer serves windows of every size."""
+    batch, length, heads, head_dim = q.shape
+    kv_heads = k.shape[2]
+    block = min(length, block or (_UNBLOCKED if length <= _UNBLOCKED else _BLOCK))
+    blocks = -(-length // block)
+
+    def split(x: Array) -> Array:
+        """To [batch, blocks, kv_heads, group·block, head_dim]: the heads of a group share one matmul."""
+        x = jnp.pad(x, ((0, 0), (0, blocks * block - length), (0, 0), (0, 0)))
+        x = x.reshape(batch, blocks, block, kv_heads, -1, head_dim).transpose(0, 1, 3, 4, 2, 5)
+        return x.reshape(batch, blocks, kv_heads, -1, head_dim)
+
+    # Padding lies in the future of every real query.
+    segments = jnp.pad(segment_ids, ((0, 0), (0, blocks * block - length)), mode="edge").reshape(batch, blocks, block)
+    rows = (split(q), split(k), split(v), segments)
+    if blocks == 1:
+        out = jax.vmap(partial(_one_block, scale, reach))(*rows)
+    else:
+        out = lax.map(lambda row: _blocked(scale, reach, *row), rows)
+    out = out.reshape(batch, blocks, kv_heads, -1, block, head_dim).transpose(0, 1, 4, 2, 3, 5)
+    return out.reshape(batch, blocks * block, heads, head_dim)[:, :length]
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+
+
+def _scores(scale: float, window: Array, q: Array, k: Array, segments: Array, i: Array | int, j: Array | int) -> Array:
+    """Query block i against key block j: [kv_heads, group·block, block], -inf where masked."""
+    block = segments.shape[1]
+    distance = (i - j) * block + jnp.arange(block)[:, None] - jnp.arange(block)[None, :]
+    visible = (distance >= 0) & (distance < window) & (segments[i][:, None] == segments[j][None, :])
+    visible = jnp.tile(visible, (q.shape[2] // block, 1))
+    return jnp.where(visible[None], _matmul(q[i], k[j].mT) * scale, -jnp.inf)
+
+
+def _one_block(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> Array:
+    return _matmul(jax.nn.softmax(_scores(scale, window, q, k, segments, 0, 0)), v[0]).astype(q.dtype)
+
+
+def _first_blocks(window: Array, segments: Array) -> Array:
+    """For each query block, a key block before which it sees nothing."""
+    blocks, block = segments.shape
+    low, high = segments.min(axis=1), segments.max(axis=1)
+    # Comparing ranges of ids is exact when ids ascend, and safe when they do not.
+    by_document = jnp.argmax((low[:, None] <= high[None, :]) & (low[None, :] <= high[:, None]), axis=1)
+    return jnp.maximum(by_document, (jnp.arange(blocks) * block - window + 1) // block)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _blocked(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> Array:
+    return _forward(scale, window, q, k, v, segments)[0]
+
+
+def _forward(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> tuple[Array, tuple]:
+    first = _first_blocks(window, segments)
+
+    def query_block(i: Array) -> tuple[Array, Array]:
+        def key_block(back: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out, peak, total = carry
+            scores = _scores(scale, window, q, k, segments, i, i - back)
+            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+            exps, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            return out * decay + _matmul(exps, v[i - back]), new_peak, total * decay + exps.sum(axis=-1, keepdims=True)
+
+        # The diagonal block comes first, so the peak is finite from then on.
+        zeros = jnp.zeros((*q.shape[1:3], 1), jnp.float32)
+        empty = (jnp.zeros(q.shape[1:], jnp.float32), zeros - jnp.inf, zeros)
+        out, peak, total = lax.fori_loop(0, i - first[i] + 1, key_block, empty)
+        return (out / total).astype(q.dtype), peak + jnp.log(total)
+
+    out, log_total = lax.map(query_block, jnp.arange(len(q)))
+    return out, (window, q, k, v, segments, first, out, log_total)
+
+
+def _backward(scale: float, saved: tuple, d_out: Array) -> tuple:
+    window, q, k, v, segments, first, out, log_total = saved
+    expected = jnp.sum(d_out.astype(jnp.float32) * out, axis=-1, keepdims=True)
+
+    def add(total: Array, term: Array, j: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(total, total[j] + term, j, axis=0)
+
+    def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        def key_block(j: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            d_q, d_k, d_v = carry
+            probs = jnp.exp(_scores(scale, window, q, k, segments, i, j) - log_total[i])
+            d_scores = probs * (_matmul(d_out[i], v[j].mT) - expected[i]) * scale
+            return (
+                d_q + _matmul(d_scores, k[j]),
+                add(d_k, _matmul(d_scores.mT, q[i]), j),
+                add(d_v, _matmul(probs.mT, d_out[i]), j),
+            )
+
+        d_q, d_k, d_v = lax.fori_loop(first[i], i + 1, key_block, (jnp.zeros(q.shape[1:], jnp.float32), *d_kv))
+        return (d_k, d_v), d_q
+
+    zeros = jnp.zeros(k.shape, jnp.float32)
+    (d_k, d_v), d_q = lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
+    return None, d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+
+
+_blocked.defvjp(_forward, _backward)

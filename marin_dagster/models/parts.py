@@ -1,0 +1,120 @@
+"""What the architectures' layers are made of. Activations have the axes (batch, position, embed).
+
+Every matrix is stored [..., in, out] with its heads merged into one axis, which is the matrix that Muon sees.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Self
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+from haliax import NamedArray
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from marin_dagster.models.execution import MOE_OUTPUT, current, sharded
+from marin_dagster.models.parallel import mix_experts
+from marin_kernels import expected_amax, fp8_matmul
+from marin_kernels.checks import Fp8MatmulCase
+
+Blank = Callable[..., NamedArray]
+"""Makes a placeholder from axis sizes."""
+
+AMAX_HISTORY = 16  # Steps.
+
+
+@jax.custom_vjp
+def _matmul(rows: Array, weight: Array) -> Array:
+    return rows @ weight.astype(rows.dtype)
+
+
+def _matmul_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    """Autodiff would compute (d_outᵀ·rows)ᵀ, whose transposed copies cost a tenth of a step or more on CPU."""
+    rows, weight = saved
+    d_weight = jax.lax.dot_general(rows, d_out, (((0,), (0,)), ((), ())), preferred_element_type=weight.dtype)
+    return d_out @ weight.astype(rows.dtype).T, d_weight
+
+
+_matmul.defvjp(lambda rows, weight: (_matmul(rows, weight), (rows, weight)), _matmul_backward)
+
+
+def project(x: NamedArray, weight: NamedArray, amax: Array | None = None) -> NamedArray:
+    """Contracts the last axis of `x` with the first of `weight`; in FP8 if `amax` is given."""
+    *leading, size = x.array.shape
+    rows = x.array.reshape(-1, size)
+    if amax is not None:
+        current().note(Fp8MatmulCase(dtype=rows.dtype.name, tokens=512, width=256))
+    out = _matmul(rows, weight.array) if amax is None else fp8_matmul(rows, weight.array, amax)
+    return sharded(hax.named(out.reshape(*leading, -1), (*x.axis_names[:-1], weight.axis_names[1])))
+
+
+def rms(x: Array, eps: float) -> Array:
+    """Over the last axis, in float32."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def rms_norm(x: NamedArray, gain: NamedArray, eps: float) -> NamedArray:
+    return (hax.named(rms(x.array, eps), x.axis_names) * gain).astype(x.dtype)
+
+
+def rotate(x: Array, positions: Array, frequencies: Sequence[float]) -> Array:
+    """RoPE on [batch, position, head, channel]: with n frequencies, channel j turns against channel j + n."""
+    pairs = len(frequencies)
+    angles = (positions[:, None].astype(jnp.float32) * jnp.asarray(frequencies, jnp.float32)[None, :])[None, :, None, :]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+class Matrices(eqx.Module):
+    """A module some of whose matrices can be multiplied in FP8."""
+
+    IN_FP8: ClassVar[tuple[str, ...]] = ("gate", "up", "down")
+
+    amax: dict[str, NamedArray] | None = eqx.field(default=None, kw_only=True)
+
+    def with_fp8(self) -> Self:
+        """Of a stack of layers."""
+        shape = (len(getattr(self, self.IN_FP8[0]).array), 3, AMAX_HISTORY)
+        histories = {name: hax.named(jnp.zeros(shape), ("layer", "operand", "history")) for name in self.IN_FP8}
+        return eqx.tree_at(lambda module: module.amax, self, histories, is_leaf=lambda node: node is None)
+
+    def project(self, name: str, x: NamedArray) -> NamedArray:
+        return project(x, getattr(self, name), None if self.amax is None else expected_amax(self.amax[name].array))
+
+
+class SwiGlu(Matrices):
+    gate: NamedArray
+    up: NamedArray
+    down: NamedArray
+
+    def __init__(self, blank: Blank, width: int, mlp_width: int) -> None:
+        self.gate = blank(embed=width, mlp=mlp_width)
+        self.up = blank(embed=width, mlp=mlp_width)
+        self.down = blank(mlp=mlp_width, embed=width)
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        return self.project("down", hax.nn.silu(self.project("gate", x)) * self.project("up", x))
+
+
+class Experts(Matrices):
+    """SwiGLU experts. A subclass adds the router."""
+
+    gate: NamedArray
+    up: NamedArray
+    down: NamedArray
+
+    def __init__(self, blank: Blank, experts: int, expert_width: int, **width: int) -> None:
+        self.gate = blank(expert=experts, **width, expert_mlp=expert_width)
+        self.up = blank(expert=experts, **width, expert_mlp=expert_width)
+        self.down = blank(expert=experts, expert_mlp=expert_width, **width)
+
+    def mix(self, x: NamedArray, chosen: Array, weights: Array) -> NamedArray:
+        """`chosen` and `weights` are [batch·position, active]."""
+        amax = jnp.stack([expected_amax(self.amax[name].array) for name in self.IN_FP8]) if self.amax else None
+        tokens = x.array.reshape(len(chosen), -1)
+        y = mix_experts(tokens, chosen, weights, [self.gate, self.up, self.down], amax)
+        return sharded(hax.named(checkpoint_name(y, MOE_OUTPUT).reshape(x.array.shape), x.axis_names))
