@@ -54,15 +54,16 @@ from marin_dagster.data import (
 )
 from marin_dagster.evals import CheckpointEvals, Evaluate, HarnessTask, HeldOutTask, Score, Unigram
 from marin_dagster.launch import Budget, Profile, build, run
-from marin_dagster.models import GrugMoe
+from marin_dagster.models import GrugMoe, Llama, Qwen3, Qwen3Moe, RopeScaling
 from marin_dagster.reports import DataReport, Report
-from marin_dagster.training import AdamH, MuonH, Train
+from marin_dagster.training import AdamH, AdamW, Mesh, Muon, MuonH, Phase, Pretrained, TensorBoard, Train, Wandb
 
 if TYPE_CHECKING:
     from marin_dagster.orchestration import ComputeResource, StoreResource, build_definitions
 
 __all__ = [
     "AdamH",
+    "AdamW",
     "Annotate",
     "Artifact",
     "Block",
@@ -94,14 +95,22 @@ __all__ = [
     "IntruderTest",
     "Judge",
     "Label",
+    "Llama",
+    "Mesh",
+    "Muon",
     "MuonH",
     "Output",
     "Partitioned",
+    "Phase",
     "PooledTransformer",
+    "Pretrained",
     "Profile",
     "Quality",
     "QualityClassifier",
+    "Qwen3",
+    "Qwen3Moe",
     "Report",
+    "RopeScaling",
     "Score",
     "Select",
     "StaticEmbedding",
@@ -109,6 +118,7 @@ __all__ = [
     "Store",
     "StoreResource",
     "Stored",
+    "TensorBoard",
     "TermEmbedding",
     "Tokenize",
     "Tokenizer",
@@ -116,6 +126,7 @@ __all__ = [
     "Transform",
     "Unigram",
     "UserError",
+    "Wandb",
     "adopt",
     "build",
     "build_definitions",

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +20,13 @@ def sort_pairs(chosen: Array, groups: int) -> tuple[Array, Array]:
     index = jnp.arange(chosen.size, dtype=jnp.int32)
     ids, order = lax.sort((chosen.reshape(-1).astype(jnp.int32), index), num_keys=1, is_stable=True)
     return order, jnp.diff(jnp.searchsorted(ids, jnp.arange(groups + 1, dtype=jnp.int32))).astype(jnp.int32)
+
+
+def rank_in_group(ids: Array, groups: int) -> tuple[Array, Array]:
+    """How many earlier entries have each entry's id, and each group's size. It needs no sort."""
+    member = jax.nn.one_hot(ids, groups, dtype=jnp.int32)
+    so_far = jnp.cumsum(member, axis=0)
+    return jnp.sum(member * (so_far - 1), axis=1), so_far[-1]
 
 
 def cut_into_blocks(sizes: Array, rows: int, block: int) -> Blocks:

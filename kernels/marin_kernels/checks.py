@@ -62,9 +62,8 @@ class AttentionCase(Case):
     def run(self, backends: Backends | None, *operands: Array) -> Array:
         if backends is None:
             return attention_reference(*operands, window=self.window)
-        return attention(
-            *(x.astype(self.dtype) for x in operands[:3]), operands[3], window=self.window, backends=backends
-        )
+        q, k, v = (x.astype(self.dtype) for x in operands[:3])
+        return attention(q, k, v, operands[3], window=self.window, backends=backends)
 
     def flops(self) -> float:
         segments = self.operands(np.random.default_rng(0))[1][0]
@@ -201,7 +200,10 @@ def verified(
     nothing to fall back to.
     """
     checks = []
-    for case in sorted({case.shortened() for case in cases}, key=repr):
+    cases = {case.shortened() for case in cases}
+    if backends.attention != "portable":  # The others compile a kernel of their own for layers that ignore the window.
+        cases |= {replace(case, window=None) for case in cases if isinstance(case, AttentionCase)}
+    for case in sorted(cases, key=repr):
         while True:
             result = check(case, backends)
             if anywhere(bool(result.problem)) and not result.problem:

@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from marin_kernels import fp8
 from marin_kernels.backends import PORTABLE, Backends
-from marin_kernels.blocks import round_up, sort_pairs
-from marin_kernels.experts import Slots, collect, expert_mlp, fill_slots, spread, take_rows
+from marin_kernels.blocks import rank_in_group, round_up
+from marin_kernels.experts import collect, expert_mlp, fill_slots, spread, take_rows
 
 METHODS = ("ring", "all_to_all")
 _HEADROOM = 1.25  # Of an all-to-all's buffers over an even share. What does not fit goes in another round.
@@ -131,17 +131,17 @@ def _all_to_all(axis: str, work: Work, tokens: tuple, held: int, sums: tuple, ca
     devices = lax.axis_size(axis)
     room = min(chosen.size, round_up(math.ceil(_HEADROOM * chosen.size / devices), 8))
     swap = partial(lax.all_to_all, axis_name=axis, split_axis=0, concat_axis=0, tiled=True)
-    order, counts = sort_pairs(chosen // held, devices)
-    target = chosen.reshape(-1)[order] // held
-    rank = jnp.arange(chosen.size) - take_rows(jnp.cumsum(counts) - counts, target)
+    target = chosen.reshape(-1) // held
+    rank, counts = rank_in_group(target, devices)
 
     def one_round(number: Array, state: tuple) -> tuple:
         (by_row, by_weight), carry = state
         slot = jnp.where(rank // room == number, target * room + rank % room, devices * room)
-        slots: Slots = fill_slots(order, slot, chosen.shape, devices * room)
+        slots = fill_slots(slot.reshape(chosen.shape), devices * room)
         local = (chosen % held).reshape(-1, 1).at[slots.pair].get(mode="fill", fill_value=held)
         sent = (jax.tree.map(lambda x: spread(x, slots), rows), local, take_rows(weights.reshape(-1, 1), slots.pair))
-        for_rows, for_weights, carry = work(*jax.tree.map(swap, sent), carry)
+        arrived, ids, factors = jax.tree.map(swap, sent)
+        for_rows, for_weights, carry = work(arrived, ids, factors, carry)
         if for_weights is not None:
             by_weight += take_rows(swap(for_weights)[:, 0], slots.of_pair)
         return (by_row + collect(swap(for_rows), slots), by_weight), carry

@@ -9,7 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from marin_kernels.backends import PORTABLE, Backends
-from marin_kernels.blocks import round_up, sort_pairs
+from marin_kernels.blocks import rank_in_group, round_up
 from marin_kernels.fp8 import fp8_grouped_matmul
 from marin_kernels.grouped import grouped_matmul
 from marin_kernels.portable_experts import ACTIVATIONS, portable_experts
@@ -73,10 +73,13 @@ class Slots(NamedTuple):
     pair: Array  # [rows] an index into the flattened [tokens, active]
 
 
-def fill_slots(order: Array, slot: Array, shape: tuple[int, ...], rows: int) -> Slots:
-    """Pair `order[i]` goes to row `slot[i]`."""
-    of_pair = jnp.zeros_like(order).at[order].set(slot, unique_indices=True).reshape(shape)
-    return Slots(of_pair, jnp.full(rows, order.size, jnp.int32).at[slot].set(order, mode="drop"))
+def fill_slots(of_pair: Array, rows: int) -> Slots:
+    pairs = jnp.arange(of_pair.size, dtype=jnp.int32)
+    # Those without a row get distinct indices too, which lets the compiler scatter in any order.
+    target = jnp.where(of_pair.reshape(-1) < rows, of_pair.reshape(-1), rows + pairs)
+    return Slots(
+        of_pair, jnp.full(rows, of_pair.size, jnp.int32).at[target].set(pairs, mode="drop", unique_indices=True)
+    )
 
 
 def take_rows(rows: Array, index: Array) -> Array:
@@ -104,10 +107,10 @@ def _in_sorted_rows(
 ) -> Array:
     experts, fused = len(matrices[0]), backends.experts.startswith("fused") and amax is None
     tile = 128 if fused else 1
-    order, counts = sort_pairs(chosen, experts)
+    rank, counts = rank_in_group(chosen.reshape(-1), experts)
     sizes, rows = -(-counts // tile) * tile, round_up(chosen.size + experts * (tile - 1), 512 if fused else 1)
-    padding = jnp.append(jnp.cumsum(sizes - counts) - (sizes - counts), rows)  # Before each expert; none is past all.
-    slots = fill_slots(order, jnp.arange(chosen.size) + padding[chosen.reshape(-1)[order]], chosen.shape, rows)
+    starts = jnp.append(jnp.cumsum(sizes) - sizes, rows)
+    slots = fill_slots(starts[chosen] + rank.reshape(chosen.shape), rows)
 
     def multiply(index: int, inputs: Array) -> Array:
         if amax is None:

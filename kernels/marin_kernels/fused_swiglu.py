@@ -86,7 +86,7 @@ def _on_tpu(interpret: bool, groups: Array, used: Array, rows: Array, gate: Arra
 
     def body(_: Any, used: Any, rows: Any, gate: Any, up: Any, *results: Any) -> None:
         @pl.when(pl.program_id(1) < used[0])
-        def _() -> None:
+        def multiply() -> None:
             gated, lifted = (
                 jnp.dot(rows[...], matrix[...], preferred_element_type=jnp.float32) for matrix in (gate, up)
             )

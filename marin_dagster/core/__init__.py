@@ -5,6 +5,7 @@ from marin_dagster.core.context import Context, Output
 from marin_dagster.core.errors import UserError
 from marin_dagster.core.fields import placement
 from marin_dagster.core.function import step
+from marin_dagster.core.gang import Gang
 from marin_dagster.core.gates import Gate
 from marin_dagster.core.hub import HubFiles
 from marin_dagster.core.partitioned import Partitioned
@@ -20,6 +21,7 @@ __all__ = [
     "Context",
     "Decision",
     "Files",
+    "Gang",
     "Gate",
     "HubFiles",
     "Input",

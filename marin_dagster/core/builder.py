@@ -35,6 +35,7 @@ class Hooks:
     """Given by a job, whose process has imported the lab anew."""
     on_progress: Callable[[Event], None] | None = None
     on_lost: Callable[[], None] | None = None
+    around_build: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 def attempt(step: Step, identity: Identity, store: Store, claim: Mapping[str, Any], hooks: Hooks) -> Artifact | None:
@@ -46,6 +47,17 @@ def attempt(step: Step, identity: Identity, store: Store, claim: Mapping[str, An
         reading.protect(keys_used(step, identity.key))
         lease = Lease.acquire(store, identity.key, step.name, compute=step.compute, **claim)
         return _attempt(step, identity, lease, hooks) if lease else None
+
+
+def assist(step: Step, identity: Identity) -> None:
+    """The part of a gang's other processes, which hold no lease."""
+    step = _opened(step)
+    _require_planned_code(step, identity)
+    with_ordered_fields(step).assist()
+
+
+def _opened(step: Step) -> Step:
+    return replace_links(step, lambda link: link.open() if isinstance(link, Source) else link)
 
 
 def keys_used(step: Step, key: str) -> list[str]:
@@ -65,7 +77,7 @@ def _attempt(step: Step, identity: Identity, lease: Lease, hooks: Hooks) -> Arti
     try:
         try:
             store.names.start(step.name, key)
-            output, about = _run(step, identity, lease, report, is_job=hooks.read_output is not None)
+            output, about = _run(step, identity, lease, report, hooks)
         finally:
             # Readers stop at the attempt's end, so its last events go first.
             events.close()
@@ -80,10 +92,10 @@ def _attempt(step: Step, identity: Identity, lease: Lease, hooks: Hooks) -> Arti
 
 
 def _run(
-    step: Step, identity: Identity, lease: Lease, report: Callable[[Event], None], *, is_job: bool
+    step: Step, identity: Identity, lease: Lease, report: Callable[[Event], None], hooks: Hooks
 ) -> tuple[Output, dict[str, Any]]:
-    step = replace_links(step, lambda link: link.open() if isinstance(link, Source) else link)
-    if is_job:
+    step = _opened(step)
+    if hooks.read_output is not None:
         _require_planned_code(step, identity)
     links = list(step.links)
     for artifact in (link for link in links if isinstance(link, Artifact)):
@@ -97,7 +109,8 @@ def _run(
     }
     with tempfile.TemporaryDirectory(prefix="marin-dagster-", ignore_cleanup_errors=True) as scratch:
         try:
-            output = with_ordered_fields(step).build(Context(lease, about, Path(scratch), report))
+            with hooks.around_build():
+                output = with_ordered_fields(step).build(Context(lease, about, Path(scratch), report))
         except SystemExit as error:
             raise RuntimeError(f"The step exited with status {error.code or 0} before it had finished.") from error
     try:

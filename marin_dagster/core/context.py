@@ -38,13 +38,15 @@ class Output:
     """Markdown for the Dagster UI."""
     adopted: Files | None = None
     """One folder or file outside the store that is the artifact, in place of anything under ctx.out."""
+    sealed: Mapping[str, str] = field(default_factory=dict)
+    """The SHA-256 of files that a gang's processes have hashed and forced to disk, so that the commit need not."""
 
 
 def commit(lease: Lease, output: Output, about: Mapping[str, Any], *, produces: str) -> Artifact:
     """Seals an attempt's folder and commits it. `about` has the step's kind, identity, seed and determinism."""
     lease.folder.mkdir()
     location, only = _location(output.adopted, lease.store.root) if output.adopted else (None, None)
-    manifest = seal(location or lease.folder, only)
+    manifest = seal(location or lease.folder, only, output.sealed)
     result = as_json(output.result, "result")
     if not manifest and not result:
         raise UserError("The step wrote no files under ctx.out and returned no result, so there is nothing to commit.")

@@ -23,13 +23,21 @@ class FileEntry(NamedTuple):
 Manifest = Mapping[str, FileEntry]
 
 
-def seal(folder: StorePath, only: list[str] | None = None) -> dict[str, FileEntry]:
-    """Hashes a finished folder, or `only` some of it, and forces that to disk: a commit never precedes its payload."""
+def seal_file(path: StorePath) -> str:
+    """Forces a finished file to disk, since a commit never precedes its payload, and returns its hash."""
+    path.sync()
+    return hash_file(path)
+
+
+def seal(
+    folder: StorePath, only: list[str] | None = None, sealed: Mapping[str, str] | None = None
+) -> dict[str, FileEntry]:
+    """Seals the files of a folder, or `only` some, apart from those whose hashes are in `sealed`."""
     files = folder.files() if only is None else {name: (folder / name).info() for name in only}
 
     def entry(relative: str) -> FileEntry:
-        (folder / relative).sync()
-        return FileEntry(files[relative].size, hash_file(folder / relative), files[relative].checksum)
+        sha256 = (sealed or {}).get(relative) or seal_file(folder / relative)
+        return FileEntry(files[relative].size, sha256, files[relative].checksum)
 
     with ThreadPoolExecutor(8) as pool:
         manifest = dict(zip(files, pool.map(entry, files), strict=True))

@@ -52,6 +52,8 @@ class Step(_Declaration):
     """For each field named here, what its inputs must produce."""
     is_made_of_children: ClassVar[bool] = False
     """Whether its children are its result, and so must stay whole. Checkpoints, by contrast, come and go."""
+    runs_as_gang: ClassVar[bool] = False
+    """Whether it uses all of a profile's `processes`. The first runs `build`, and the others `assist`."""
 
     name: str = dataclasses.field(kw_only=False, metadata={"placement": True})
     compute: str = placement("default")
@@ -115,6 +117,9 @@ class Step(_Declaration):
     @abstractmethod
     def build(self, ctx: Context) -> Output | Mapping[str, Any] | None:
         """Writes files under `ctx.out`. A mapping that it returns is short for `Output(result=mapping)`."""
+
+    def assist(self) -> None:
+        """What the other processes of a gang do while the first builds. `Gang.current()` says which this one is."""
 
     def find_damage(self, artifact: Artifact) -> list[str]:
         """What is missing or changed in one of its artifacts. If that is anything, a run builds it again."""

@@ -5,7 +5,7 @@ each document: id, source_id, tokens, bytes, source). `counts.bin` holds how oft
 """
 
 import json
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from marin_dagster.core import Artifact, UserError
+from marin_dagster.core import Artifact, StorePath, UserError
 from marin_dagster.data.tokenizer import TextTokenizer
 
 _REQUESTS_IN_FLIGHT = 32
@@ -76,6 +76,15 @@ class TokenCache:
                 for row, tokens in zip(rows, np.split(block, ends[:-1]), strict=True):
                     yield row | {"text": self.tokenizer.decode(tokens[opening:-1]), "tokens": tokens.tolist()}
 
+    def documents_in(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
+        """The `id`, `source_id` and `source` of each document in a range, and its part's `start` and `stop`."""
+        for shard in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
+            index, edges = _index(self._artifact.path / f"index/{self._parts[shard]}.parquet", self.digest)
+            edges = edges + self._starts[shard]
+            for row in range(max(0, bisect_right(edges, start) - 1), min(len(index), bisect_left(edges, stop))):
+                part = {"start": max(start, int(edges[row])), "stop": min(stop, int(edges[row + 1]))}
+                yield index.slice(row, 1).to_pylist()[0] | part
+
     def token_counts(self) -> np.ndarray:
         """[vocab_size] int64: how often each id occurs, BOS and EOS included."""
         return np.frombuffer((self._artifact.path / "counts.bin").read_bytes(), "<i8").copy()
@@ -99,6 +108,16 @@ def read_ranges(ranges: Sequence[tuple[TokenCache, int, int]]) -> list[np.ndarra
         return [cache.read(start, stop) for cache, start, stop in ranges]
     with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
         return list(pool.map(lambda item: item[0].read(item[1], item[2]), ranges))
+
+
+@lru_cache(maxsize=4)
+def _index(path: StorePath, digest: str) -> tuple[Any, Any]:
+    """A shard's documents, and where each starts. `digest` is as `sha256` below."""
+    from marin_dagster.data.tables import open_parquet
+
+    with open_parquet(path) as parquet:
+        table = parquet.read(["id", "source_id", "source", "tokens"])
+    return table.drop_columns("tokens"), np.concatenate([[0], np.cumsum(table["tokens"].to_numpy(), dtype=np.int64)])
 
 
 # Each map holds a file descriptor, and a mixture can have more shards than a process may open.

@@ -5,10 +5,11 @@ So the first token of a text is trained in the context in which it is later scor
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from numbers import Real
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,58 +27,117 @@ class Batch(NamedTuple):
     loss_weights: np.ndarray  # float32
 
 
-class MixtureLoader:
-    """The sequence at any position is a pure function of the caches' digests, the weights, `seq_len` and `seed`.
+class Cursor(NamedTuple):
+    """How far a cache has been read. Its stream is pieces of `piece` targets, in a new order each epoch."""
 
-    Each cache is cut into sequences of `seq_len` targets, and gives every one once per epoch, in a new order.
+    targets: int
+    piece: int
+    seed: int
+
+
+class DataPosition(NamedTuple):
+    sequences: int = 0
+    cursors: Mapping[str, Cursor] = MappingProxyType({})  # By digest, for every cache that has been read.
+
+    def to_json(self) -> dict[str, Any]:
+        return {"sequences": self.sequences, "cursors": {key: one._asdict() for key, one in self.cursors.items()}}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "DataPosition":
+        return cls(document["sequences"], {key: Cursor(**one) for key, one in document["cursors"].items()})
+
+
+class MixtureLoader:
+    """The sequence at any position is a pure function of the caches' digests and this class's other arguments.
+
+    Each cache is cut into pieces of `shuffle_len` targets (by default `seq_len`), and gives every one once per epoch.
+    A cache that `start` has a cursor for goes on from there, in the pieces and order that it had. So nothing is
+    skipped or read twice when the mixture or the sequence length changes. No document runs across two pieces.
     """
 
-    def __init__(self, components: Sequence[tuple[TokenCache, float]], *, seq_len: int, seed: int) -> None:
+    def __init__(
+        self,
+        components: Sequence[tuple[TokenCache, float]],
+        *,
+        seq_len: int,
+        seed: int,
+        shuffle_len: int | None = None,
+        start: DataPosition | None = None,
+    ) -> None:
         if seq_len < 1 or seq_len % 1:
             raise UserError(f"seq_len is {seq_len!r}. Use a whole number of at least 1.")
-        self.seq_len, self.seed = int(seq_len), int(seed)
+        self.seq_len, self.seed, self.start = int(seq_len), int(seed), start or DataPosition()
         merged = _merge(components)
         self.caches = [cache for cache, _ in merged]
         weights = [weight for _, weight in merged]
         self.weights = [float(weight / sum(weights)) for weight in weights]
         self._interleaving = Interleaving(weights, f"{self.seed}/mixture")
+        self._drawn_before = self._interleaving.counts(self.start.sequences)
+        unread = Cursor(0, int(shuffle_len or seq_len), self.seed)
+        self.cursors = [self.start.cursors.get(cache.digest, unread) for cache in self.caches]
 
         first = self.caches[0]
         self._bos_id, self._eos_id = first.bos_id, first.eos_id
         # Without BOS, the stream is read as if an EOS came before it, so its first document has a context too.
         self._lead = int(first.bos_id is None)
-        self.sequences_per_epoch = [(cache.num_tokens + self._lead - 1) // self.seq_len for cache in self.caches]
-        for cache, sequences in zip(self.caches, self.sequences_per_epoch, strict=True):
+        self.pieces_per_epoch = []
+        for cache, cursor in zip(self.caches, self.cursors, strict=True):
             if cache.tokenizer_digest != first.tokenizer_digest:
                 raise UserError(f"{first.name} and {cache.name} have different tokenizers. Tokenize both with one.")
-            if sequences == 0:
+            self.pieces_per_epoch.append((cache.num_tokens + self._lead - 1) // cursor.piece)
+            if self.pieces_per_epoch[-1] == 0:
                 raise UserError(
-                    f"{cache.name} has {cache.num_tokens} tokens, too few for one sequence of {self.seq_len}. "
+                    f"{cache.name} has {cache.num_tokens} tokens, too few for one sequence of {cursor.piece}. "
                     "Add text to it, shorten the sequences or leave it out of the mixture."
                 )
 
-    def locate(self, position: int) -> tuple[int, int]:
-        """The index into `caches` and the number of the sequence in that cache, for one position."""
+    def locate(self, position: int) -> tuple[int, list[tuple[int, int]]]:
+        """The index into `caches` for one position, and the ranges of that cache's tokens that are its targets."""
+        if position < self.start.sequences:
+            raise ValueError(f"Position {position} lies before the loader's start, {self.start.sequences}.")
         component, drawn = self._interleaving.locate(position)
-        size = self.sequences_per_epoch[component]
-        epoch, index = divmod(drawn, size)
-        return component, permute(index, size, f"{self.seed}/{self.caches[component].digest}/{epoch}")
+        cursor, size = self.cursors[component], self.pieces_per_epoch[component]
+        at = cursor.targets + (drawn - self._drawn_before[component]) * self.seq_len
+        end, ranges = at + self.seq_len, []
+        while at < end:
+            number, offset = divmod(at, cursor.piece)
+            epoch, index = divmod(number, size)
+            piece = permute(index, size, f"{cursor.seed}/{self.caches[component].digest}/{epoch}")
+            first, count = piece * cursor.piece + offset + 1 - self._lead, min(end - at, cursor.piece - offset)
+            ranges.append((first, first + count))
+            at += count
+        return component, ranges
+
+    def position_at(self, sequences: int) -> DataPosition:
+        """Where another loader must start to go on from that position."""
+        counts = zip(self.caches, self.cursors, self._interleaving.counts(sequences), self._drawn_before, strict=True)
+        moved = {
+            cache.digest: cursor._replace(targets=cursor.targets + (now - before) * self.seq_len)
+            for cache, cursor, now, before in counts
+            if now > before
+        }
+        return DataPosition(sequences, {**self.start.cursors, **moved})
 
     def batch(self, start: int, count: int) -> Batch:
         """The sequences at positions start to start + count."""
         if start < 0 or count < 0:
             raise ValueError(f"start and count must not be negative, but are {start} and {count}.")
-        ranges = []
-        for component, sequence in map(self.locate, range(start, start + count)):
-            first = sequence * self.seq_len - self._lead
-            ranges.append((self.caches[component], max(first, 0), first + self.seq_len + 1))
-        windows = np.full((count, self.seq_len + 1), self._eos_id, np.int32)
-        for window, read in zip(windows, read_ranges(ranges), strict=True):
-            window[-len(read) :] = read
+        return self.rows(range(start, start + count))
 
-        tokens, targets = windows[:, :-1].copy(), windows[:, 1:].copy()
+    def rows(self, positions: Sequence[int]) -> Batch:
+        ranges, places = [], []
+        for row, (component, parts) in enumerate(map(self.locate, positions)):
+            column = 0
+            for first, end in parts:
+                ranges.append((self.caches[component], max(first - 1, 0), end))
+                places.append((row, column, column := column + end - first))
+        tokens, targets = (np.full((len(positions), self.seq_len), self._eos_id, np.int32) for _ in range(2))
+        opens = np.zeros(tokens.shape, bool)
+        for (row, left, right), read in zip(places, read_ranges(ranges), strict=True):
+            tokens[row, right - len(read) + 1 : right], targets[row, left:right] = read[:-1], read[left - right :]
+            opens[row, left] = True
         # Tokenize guarantees that text never holds a marker, so the markers are the document boundaries.
-        opens = tokens == (self._eos_id if self._bos_id is None else self._bos_id)
+        opens |= tokens == (self._eos_id if self._bos_id is None else self._bos_id)
         opens[:, 0] = False
         # A BOS belongs to the next document, and is never predicted.
         trained = np.ones(targets.shape, bool) if self._bos_id is None else targets != self._bos_id

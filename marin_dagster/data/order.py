@@ -48,14 +48,30 @@ class Interleaving:
         """The component at `position`, and how many earlier positions it had."""
         low, high = 0, len(self._phases)
         while high - low > 1:
-            middle = (low + high) // 2
-            left, total = self._edges[middle] - self._edges[low], self._edges[high] - self._edges[low]
-            went_left, remainder = divmod(position * left + (self._phases[middle] * total >> 64), total)
-            if remainder + left >= total:
+            middle, went_left, goes_left = self._split(low, high, position)
+            if goes_left:
                 high, position = middle, went_left
             else:
                 low, position = middle, position - went_left
         return low, position
+
+    def counts(self, position: int) -> list[int]:
+        """How many of the positions before `position` each component had."""
+
+        def below(low: int, high: int, count: int) -> list[int]:
+            if high - low == 1:
+                return [count]
+            middle, went_left, _ = self._split(low, high, count)
+            return below(low, middle, went_left) + below(middle, high, count - went_left)
+
+        return below(0, len(self._phases), position)
+
+    def _split(self, low: int, high: int, position: int) -> tuple[int, int, bool]:
+        """A node's middle, how many of its earlier positions went left, and whether this one does."""
+        middle = (low + high) // 2
+        left, total = self._edges[middle] - self._edges[low], self._edges[high] - self._edges[low]
+        went_left, remainder = divmod(position * left + (self._phases[middle] * total >> 64), total)
+        return middle, went_left, remainder + left >= total
 
 
 def _hash(text: str) -> int:

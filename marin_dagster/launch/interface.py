@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from marin_dagster.core import Step, Store, UserError
+from marin_dagster.core import Gang, Step, Store, UserError
 from marin_dagster.core.identity import Identity
 from marin_dagster.core.process import Process
 from marin_dagster.core.validation import require_count, require_number
+from marin_dagster.training.hardware import find_device
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,14 @@ class JobSpec:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Appears in the job's claim, which is how its launcher tells it from another builder."""
     launcher: Process = field(default_factory=Process.current)
+    grace_seconds: float | None = None
 
     @property
     def key(self) -> str:
         return self.identity.key
 
     def claim(self) -> dict[str, Any]:
-        return {"token": self.token, "launcher": self.launcher._asdict()}
+        return {"token": self.token, "launcher": self.launcher._asdict(), "grace_seconds": self.grace_seconds}
 
 
 class Job(ABC):
@@ -66,6 +68,14 @@ class Profile:
 
     accelerator: str | None = None
     """"cpu", "gpu" or "tpu". The job fails rather than fall back to another. None takes what JAX finds."""
+    device: str | None = None
+    """The kind of accelerator, such as "h100" or "v5p". It implies `accelerator`, and `fit` plans for it."""
+    devices: int | None = None
+    """How many a job uses in all; for TPUs, chips. On CPU they are simulated, to try a mesh. None takes all found."""
+    processes: int = 1
+    """How many processes share those devices, for steps that run as a gang."""
+    grace_seconds: float | None = None
+    """How long a cancelled job has to save before it is killed. None is 120 with a GPU or TPU, else 15."""
     env: Mapping[str, str] = field(default_factory=dict)
     launcher: Launcher | None = None
     """None runs jobs on this machine."""
@@ -77,12 +87,24 @@ class Profile:
     def __post_init__(self) -> None:
         if self.accelerator not in (None, *_JAX_PLATFORMS):
             raise UserError(f"accelerator is 'cpu', 'gpu', 'tpu' or None, not {self.accelerator!r}.")
-        if self.max_jobs is not None:
-            require_count("Profile: max_jobs", self.max_jobs)
-        if self.flops_per_second is not None:
-            require_number(
-                "Profile: flops_per_second", self.flops_per_second, "a number above 0", lambda rate: rate > 0
-            )
+        if self.device is not None:
+            platform = find_device(self.device).platform
+            if self.accelerator not in (None, platform):
+                raise UserError(f"Profile: {self.device} is a {platform}, but accelerator is {self.accelerator!r}.")
+            object.__setattr__(self, "accelerator", platform)
+        require_count("Profile: processes", self.processes)
+        for name in ("max_jobs", "devices"):
+            if getattr(self, name) is not None:
+                require_count(f"Profile: {name}", getattr(self, name))
+        for name in ("flops_per_second", "grace_seconds"):
+            if getattr(self, name) is not None:
+                require_number(f"Profile: {name}", getattr(self, name), "a number above 0", lambda value: value > 0)
+        if self.devices and self.devices % self.processes:
+            raise UserError(f"Profile: {self.devices} devices do not divide among {self.processes} processes.")
+
+    @property
+    def grace(self) -> float:
+        return self.grace_seconds or (120.0 if self.accelerator in ("gpu", "tpu") else 15.0)
 
     @property
     def slots(self) -> int:
@@ -90,17 +112,22 @@ class Profile:
 
     @property
     def speed(self) -> float:
-        return self.flops_per_second or _SPEEDS[self.accelerator or "cpu"]
+        typical = _TYPICAL_MFU * find_device(self.device).flops if self.device else _SPEEDS[self.accelerator or "cpu"]
+        return self.flops_per_second or typical
 
     def environment(self) -> dict[str, str]:
         """The variables to set in a job."""
         platform = {"JAX_PLATFORMS": _JAX_PLATFORMS[self.accelerator]} if self.accelerator else {}
-        return {**platform, **{name: str(value) for name, value in self.env.items()}}
+        gang = Gang(size=int(self.processes), devices=int(self.devices) if self.devices else None).environment()
+        if self.devices and self.accelerator in (None, "cpu"):
+            platform["JAX_NUM_CPU_DEVICES"] = str(int(self.devices // self.processes))
+        return {**platform, **gang, **{name: str(value) for name, value in self.env.items()}}
 
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 # A few CPU cores; about 35% of an H100's dense bfloat16 peak; the same share of a TPU v5p's.
 _SPEEDS = {"cpu": 3e10, "gpu": 3.5e14, "tpu": 1.6e14}
+_TYPICAL_MFU = 0.35
 _BUILT_IN = {"default": Profile(), "cpu": Profile(accelerator="cpu")}
 
 

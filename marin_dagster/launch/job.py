@@ -9,11 +9,13 @@ import os
 import signal
 import sys
 import traceback
+from functools import partial
 from types import FrameType
 
-from marin_dagster.core import UserError
+from marin_dagster.core import Gang, UserError
 from marin_dagster.core.builder import Hooks, attempt
 from marin_dagster.core.transport import unpacked
+from marin_dagster.launch.gang import follow, lead
 
 _MOST_PER_READ = 4 << 20
 
@@ -54,8 +56,12 @@ def main() -> int:
     signal.signal(signal.SIGTERM, _cancel)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        with unpacked(sys.stdin.buffer.read()) as spec:
-            hooks = Hooks(read_output=_Output().read, on_lost=_end_group)
+        packed, gang = sys.stdin.buffer.read(), Gang.current()
+        if gang.rank:
+            follow(packed)
+        with unpacked(packed) as spec:
+            followers = partial(lead, gang, packed, spec.step)
+            hooks = Hooks(read_output=_Output().read, on_lost=_end_group, around_build=followers)
             attempt(spec.step, spec.identity, spec.store, spec.claim(), hooks)
     except UserError as error:
         print(error, file=sys.stderr)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from marin_dagster.core import UserError
 from marin_dagster.core.events import redact
 from marin_dagster.core.process import Process
 from marin_dagster.core.transport import pack
@@ -22,12 +23,19 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
 }
-_GRACE_SECONDS = 15.0
+_KILL_SECONDS = 15.0
 _TAIL_BYTES = 2000
 
 
 class LocalLauncher(Launcher):
     def launch(self, spec: JobSpec, profile: Profile) -> Job:
+        if profile.processes > 1 and (
+            profile.accelerator == "tpu" or (profile.accelerator == "gpu" and not profile.devices)
+        ):
+            raise UserError(
+                f"{spec.step.name}: on one machine, several processes can share only CPUs, or a stated number of GPUs. "
+                "Set the profile's processes to 1, or its devices."
+            )
         return _Started(spec, profile)
 
     def place(self) -> str:
@@ -36,7 +44,8 @@ class LocalLauncher(Launcher):
     def attach(self, claim: Mapping[str, Any]) -> Job | None:
         builder = Process(**claim["builder"])
         # A builder that is its own launcher is someone's interpreter, not a job.
-        return _Attached(builder) if builder.is_alive() and claim.get("launcher") != claim["builder"] else None
+        is_job = builder.is_alive() and claim.get("launcher") != claim["builder"]
+        return _Attached(builder, claim.get("grace_seconds") or _KILL_SECONDS) if is_job else None
 
 
 class _Started(Job):
@@ -53,6 +62,7 @@ class _Started(Job):
         }
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed when the job has ended
         self._ending: str | None = None
+        self._grace = profile.grace
         with tempfile.TemporaryFile() as stdin:
             stdin.write(pack(spec, spec.identity.texts, spec.step.name))
             stdin.seek(0)
@@ -78,27 +88,27 @@ class _Started(Job):
         return self._ending
 
     def stop(self) -> None:
-        _stop_group(self._process.pid, self.ended)
+        _stop_group(self._process.pid, self.ended, self._grace)
 
 
 class _Attached(Job):
-    def __init__(self, builder: Process) -> None:
-        self._builder = builder
+    def __init__(self, builder: Process, grace: float) -> None:
+        self._builder, self._grace = builder, grace
 
     def ended(self) -> str | None:
         return None if self._builder.is_alive() else "The job's process died."
 
     def stop(self) -> None:
-        _stop_group(self._builder.pid, self.ended)
+        _stop_group(self._builder.pid, self.ended, self._grace)
 
 
-def _stop_group(group: int, ended: Callable[[], str | None]) -> None:
+def _stop_group(group: int, ended: Callable[[], str | None], grace: float) -> None:
     if ended():
         return
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _KILL_SECONDS)):
         _signal_group(group, number)
         _signal_group(group, signal.SIGCONT)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + seconds
         while not ended() and time.monotonic() < deadline:
             time.sleep(0.05)
         if ended():

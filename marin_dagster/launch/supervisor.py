@@ -111,7 +111,7 @@ class Supervisor:
 
     def _start(self, inline: bool) -> tuple[Artifact, bool] | None:
         self._before_launch()
-        spec = JobSpec(self._step, self._identity, self._store)
+        spec = JobSpec(self._step, self._identity, self._store, grace_seconds=self._profile.grace)
         if inline:
             artifact = attempt(self._step, self._identity, self._store, spec.claim(), Hooks(on_progress=self._emit))
             return (artifact, True) if artifact else None

@@ -19,7 +19,7 @@ from marin_dagster.models.named import NamedModel, blank
 from marin_dagster.models.parallel import attend, look_up
 from marin_dagster.models.parts import Blank, Experts, Matrices, SwiGlu, rms, rms_norm, rotate
 from marin_dagster.models.rope import rope_frequencies
-from marin_dagster.models.routing import expert_load, load_metrics
+from marin_dagster.models.routing import expert_load, load_metrics, pick, top_k
 from marin_dagster.models.scan import scan_layers
 
 
@@ -69,8 +69,8 @@ class SoftmaxExperts(Experts):
     def __call__(self, x: NamedArray, config: Qwen3Moe) -> tuple[NamedArray, Balance]:
         active = config.active_experts
         probabilities = jax.nn.softmax(jnp.matmul(x.array.astype(jnp.float32), self.router.array, precision="highest"))
-        chosen = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(probabilities), active)[1], ROUTING)
-        weights = jnp.take_along_axis(probabilities, chosen, axis=-1, mode="promise_in_bounds")
+        chosen = checkpoint_name(top_k(probabilities, active)[1], ROUTING)
+        weights = pick(probabilities, chosen)
         if config.normalize_weights:
             weights /= weights.sum(axis=-1, keepdims=True)
         load = expert_load(chosen, config.experts)

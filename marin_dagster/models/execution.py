@@ -93,3 +93,7 @@ def sharded(activation: NamedArray) -> NamedArray:
         return activation
     placed = jax.lax.with_sharding_constraint(activation.array, spec_of(activation, ACTIVATIONS, mesh))
     return hax.named(placed, activation.axis_names)
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    return array if current().mesh is None else jax.lax.with_sharding_constraint(array, PartitionSpec())

@@ -13,6 +13,7 @@ from haliax import NamedArray
 from jax import Array
 
 from marin_dagster.models.base import LanguageModel
+from marin_dagster.models.execution import replicated
 from marin_dagster.models.parts import Matrices
 
 # By field name; every other weight is a "matrix".
@@ -86,5 +87,7 @@ def _truncated_normals(key: Array, shapes: dict[str, tuple[int, ...]]) -> dict[s
     if small:
         stacked = jnp.asarray([salts[name] for name in small], jnp.uint32)
         rows = jax.lax.map(partial(draw, shape=(max(small.values()),)), stacked)
-        drawn |= {name: rows[i, :size].reshape(shapes[name]) for i, (name, size) in enumerate(small.items())}
+        drawn |= {
+            name: replicated(rows[i, :size].reshape(shapes[name])) for i, (name, size) in enumerate(small.items())
+        }
     return drawn

@@ -47,10 +47,13 @@ def attend(
     parts = execution.size("model") if heads % execution.size("model") == 0 else 1
     if (copies := math.lcm(k.shape[2], parts) // k.shape[2]) > 1:
         k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
-    sizes = {"length": length, "heads": heads // parts, "kv_heads": k.shape[2] // parts, "head_dim": head_dim}
-    # The portable kernel is one program for every window, so its windowed case covers it.
-    for reach in {window} if execution.backends.attention == "portable" else {window, None}:
-        execution.note(AttentionCase(dtype=q.dtype.name, window=reach, **sizes))
+    sizes: dict[str, Any] = {
+        "length": length,
+        "heads": heads // parts,
+        "kv_heads": k.shape[2] // parts,
+        "head_dim": head_dim,
+    }
+    execution.note(AttentionCase(dtype=q.dtype.name, window=window, **sizes))
 
     def local(q: Array, k: Array, v: Array, segment_ids: Array, ignore: Array) -> Array:
         ignored = ignore_window if isinstance(ignore_window, bool) else ignore
@@ -78,7 +81,7 @@ def mix_experts(x: Array, chosen: Array, weights: Array, matrices: list[NamedArr
     execution.note(
         ExpertsCase(dtype=x.dtype.name, fp8=amax is not None, tokens=tokens, active=chosen.shape[1], **sizes)
     )
-    kernel = partial(parallel_expert_mlp, method=execution.dispatch, backends=execution.backends)
+    kernel: Callable[..., Array] = partial(parallel_expert_mlp, method=execution.dispatch, backends=execution.backends)
     if mesh is None:
         return kernel(x, chosen, weights, *arrays, amax, axis=None)
     specs = [spec_of(matrix, WEIGHTS, mesh) for matrix in matrices]

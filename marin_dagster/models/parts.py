@@ -3,6 +3,7 @@
 Every matrix is stored [..., in, out] with its heads merged into one axis, which is the matrix that Muon sees.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
 
@@ -80,7 +81,9 @@ class Matrices(eqx.Module):
         """Of a stack of layers."""
         shape = (len(getattr(self, self.IN_FP8[0]).array), 3, AMAX_HISTORY)
         histories = {name: hax.named(jnp.zeros(shape), ("layer", "operand", "history")) for name in self.IN_FP8}
-        return eqx.tree_at(lambda module: module.amax, self, histories, is_leaf=lambda node: node is None)
+        module = copy.copy(self)
+        object.__setattr__(module, "amax", histories)
+        return module
 
     def project(self, name: str, x: NamedArray) -> NamedArray:
         return project(x, getattr(self, name), None if self.amax is None else expected_amax(self.amax[name].array))

@@ -22,10 +22,25 @@ class Routing(NamedTuple):
 
 def route(scores: Array, bias: Array, active: int) -> Routing:
     """`scores` is [tokens, experts]. The bias decides which experts are chosen, but not their weights."""
-    top, ranked = lax.top_k(lax.stop_gradient(scores + bias[None, :]), active + 1)
+    top, ranked = top_k(scores + bias[None, :], active + 1)
     chosen = checkpoint_name(ranked[:, :active], ROUTING)
-    gates = jax.nn.sigmoid(jnp.take_along_axis(scores, chosen, axis=1, mode="promise_in_bounds"))
+    gates = jax.nn.sigmoid(pick(scores, chosen))
     return Routing(chosen, _WEIGHT_TOTAL * gates / (gates.sum(axis=1, keepdims=True) + 1e-9), top[:, active])
+
+
+def top_k(scores: Array, k: int) -> tuple[Array, Array]:
+    """As `lax.top_k`, without gradients. That one sorts all the experts on a TPU, where k passes are enough."""
+    scores, values, ids = lax.stop_gradient(scores), [], []
+    for _ in range(k):
+        values.append(scores.max(axis=-1))
+        ids.append(jnp.argmax(scores, axis=-1))
+        scores = jnp.where(jax.nn.one_hot(ids[-1], scores.shape[-1], dtype=bool), -jnp.inf, scores)
+    return jnp.stack(values, axis=-1), jnp.stack(ids, axis=-1)
+
+
+def pick(scores: Array, chosen: Array) -> Array:
+    """The chosen experts' scores, by a mask, whose gradient needs no scatter."""
+    return jnp.where(jax.nn.one_hot(chosen, scores.shape[-1], dtype=bool), scores[..., None, :], 0).sum(axis=-1)
 
 
 def expert_load(chosen: Array, experts: int) -> Array:
@@ -38,7 +53,7 @@ def within_capacity(chosen: Array, experts: int, factor: float, group_tokens: in
     group = _group_size(len(chosen), group_tokens)
     capacity = math.ceil(round(factor * group * chosen.shape[1] / experts, 6))
     arrivals = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum(axis=1).reshape(-1, group, experts)
-    place = jnp.take_along_axis(jnp.cumsum(arrivals, axis=1).reshape(-1, experts), chosen, axis=1)
+    place = pick(jnp.cumsum(arrivals, axis=1).reshape(-1, experts), chosen)
     return jnp.where(place <= capacity, chosen, experts)
 
 

@@ -1,7 +1,25 @@
-"""Pretraining: the `Train` step and its optimisers. Importing this package imports no JAX."""
+"""Training: the `Train` step, its optimisers and its placement. Importing this package imports no JAX."""
 
 from marin_dagster.training.heuristics import RunSize
-from marin_dagster.training.optimizers import AdamH, MuonH, Optimizer
+from marin_dagster.training.mesh import Mesh
+from marin_dagster.training.optimizers import AdamH, AdamW, Muon, MuonH, Optimizer
+from marin_dagster.training.phases import Phase
+from marin_dagster.training.pretrained import Pretrained
+from marin_dagster.training.trackers import TensorBoard, Tracker, Wandb
 from marin_dagster.training.train import Train
 
-__all__ = ["AdamH", "MuonH", "Optimizer", "RunSize", "Train"]
+__all__ = [
+    "AdamH",
+    "AdamW",
+    "Mesh",
+    "Muon",
+    "MuonH",
+    "Optimizer",
+    "Phase",
+    "Pretrained",
+    "RunSize",
+    "TensorBoard",
+    "Tracker",
+    "Train",
+    "Wandb",
+]

@@ -5,12 +5,12 @@ a checksum, even if it is all zeros: an absent chunk is therefore damage, and re
 """
 
 import hashlib
-import json
+import itertools
 import math
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -19,31 +19,53 @@ import tensorstore as ts
 from marin_dagster.core import StorePath, UserError
 
 MAX_CHUNK_BYTES = 64 << 20
+MAX_BLOCK_BYTES = 1 << 30  # Digests depend on it.
 ARRAYS_IN_FLIGHT = 8  # Enough to hide an object store's latency; it also bounds the buffers held at once.
 
 Value = TypeVar("Value")
+Index = tuple[slice, ...]
 
 
 class UnreadableArray(UserError):
     """A stored array is missing or damaged, or the store did not answer."""
 
 
-def digest_arrays(arrays: Mapping[str, jax.Array]) -> str:
-    """SHA-256 of the names, dtypes, shapes and row-major bytes. Sharding and order take no part."""
+class HostArray(NamedTuple):
+    """This process's share of an array, in host memory. Each shard is in one process, however many devices hold it."""
 
-    def describe(name: str, array: jax.Array) -> list[Any]:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return [array.dtype.name, array.shape, hashlib.sha256(data.data).hexdigest()]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    shard_shape: tuple[int, ...]
+    shards: list[tuple[Index, np.ndarray]]
 
-    return hashlib.sha256(json.dumps(_for_each(describe, arrays), sort_keys=True).encode()).hexdigest()
+    @classmethod
+    def of(cls, array: np.ndarray) -> "HostArray":
+        return cls(array.shape, array.dtype, array.shape, [(tuple(slice(None) for _ in array.shape), array)])
 
 
-def write_arrays(folder: StorePath, arrays: Mapping[str, jax.Array]) -> None:
-    """Writes this process's shards, each once however many devices hold a copy."""
+def to_host(arrays: Mapping[str, jax.Array]) -> dict[str, HostArray]:
+    """A copy that stays as it is when the next step overwrites the arrays."""
+    own = {name: [one for one in array.addressable_shards if one.replica_id == 0] for name, array in arrays.items()}
+    for shard in itertools.chain.from_iterable(own.values()):
+        shard.data.copy_to_host_async()
+
+    def fetch(shard: Any) -> tuple[Index, np.ndarray]:
+        return shard.index, np.array(shard.data) if shard.device.platform == "cpu" else np.asarray(shard.data)
+
+    return {
+        name: HostArray(array.shape, array.dtype, array.sharding.shard_shape(array.shape), [*map(fetch, own[name])])
+        for name, array in arrays.items()
+    }
+
+
+def write_arrays(folder: StorePath, arrays: Mapping[str, HostArray], *, first: bool = True) -> None:
+    """Writes this process's shards. The `first` process writes each array's metadata too."""
     context = ts.Context({"file_io_sync": False})  # The commit forces every file to disk.
 
-    def write(name: str, array: jax.Array) -> None:
-        chunk = chunk_shape(array.sharding.shard_shape(array.shape), array.dtype.itemsize)
+    def write(name: str, array: HostArray) -> None:
+        # Within one shard and one block, so that neither writing nor hashing touches a chunk twice.
+        within = map(math.gcd, array.shard_shape, chunk_shape(array.shape, array.dtype.itemsize, MAX_BLOCK_BYTES))
+        chunk = chunk_shape(tuple(within), array.dtype.itemsize, MAX_CHUNK_BYTES)
         metadata = {
             "shape": array.shape,
             "data_type": array.dtype.name,
@@ -52,29 +74,53 @@ def write_arrays(folder: StorePath, arrays: Mapping[str, jax.Array]) -> None:
             "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
         }
         spec = {**_spec(folder / name), "metadata": metadata, "store_data_equal_to_fill_value": True}
-        stored = ts.open(spec, create=True, context=context).result()
-        shards = [shard for shard in array.addressable_shards if shard.replica_id == 0]
-        for pending in [stored[shard.index].write(np.asarray(shard.data)) for shard in shards]:
+        mode = {"create": True} if first else {"open": True, "assume_metadata": True}
+        stored = ts.open(spec, context=context, **mode).result()  # type: ignore[arg-type]
+        for pending in [
+            stored[index].write(data, can_reference_source_data_indefinitely=True) for index, data in array.shards
+        ]:
             pending.result()
 
     _for_each(write, arrays)
 
 
-def read_arrays(
-    folder: StorePath, wanted: Mapping[str, jax.ShapeDtypeStruct], sharding: jax.sharding.Sharding
-) -> dict[str, jax.Array]:
-    """Reads the wanted arrays onto any devices. One with a sharding of its own gets that instead of `sharding`."""
-    context = ts.Context()
+def hash_blocks(folder: StorePath, arrays: Mapping[str, HostArray], rank: int = 0, ranks: int = 1) -> dict[str, str]:
+    """The SHA-256 of the row-major bytes of this process's share of the blocks, once the arrays have been written.
+
+    An array's blocks follow from its shape alone, so the hashes are the same under any sharding. A block that this
+    process does not hold in one piece is read back.
+    """
+
+    def hash_block(_: str, block: tuple[str, Index]) -> str:
+        name, index = block
+        array = arrays[name]
+        if array.shards and array.shard_shape == array.shape:
+            data = array.shards[0][1][index]
+        else:
+            data = _open(folder / name, ts.Context())[index].read().result()
+        return hashlib.sha256(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data).hexdigest()
+
+    blocks = {}
+    for name, array in sorted(arrays.items()):
+        sides = zip(array.shape, chunk_shape(array.shape, array.dtype.itemsize, MAX_BLOCK_BYTES), strict=True)
+        cuts = [[slice(start, start + side) for start in range(0, size, side)] for size, side in sides]
+        for number, index in enumerate(itertools.product(*cuts) if math.prod(array.shape) else ()):
+            blocks[f"{name} {array.dtype.name}{list(array.shape)} {number}"] = (name, index)
+    return _for_each(hash_block, dict(list(blocks.items())[rank::ranks]))
+
+
+def read_arrays(folder: StorePath, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    """Reads the wanted arrays onto any devices. One without a sharding goes to the default device."""
+    context, default = ts.Context(), jax.device_put(0, jax.local_devices()[0]).sharding
 
     def read(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-        spec = {**_spec(folder / name), "fill_missing_data_reads": False}
-        target = like.sharding or sharding
+        target = like.sharding or default
         try:
-            stored = ts.open(spec, open=True, read=True, context=context).result()
+            stored = _open(folder / name, context)
             if stored.shape != like.shape or stored.dtype.numpy_dtype != like.dtype:
                 raise UserError(
-                    f"{name} in {folder.url} is {stored.dtype.name}{list(stored.shape)}, but the model's code now "
-                    f"expects {like.dtype.name}{list(like.shape)}. Load it with the code that wrote it."
+                    f"{name} in {folder.url} is {stored.dtype.name}{list(stored.shape)}, but the model expects "
+                    f"{like.dtype.name}{list(like.shape)}. Use the sizes and the code that it was written with."
                 )
             indices = target.addressable_devices_indices_map(like.shape).values()
             distinct = {repr(index): index for index in indices}  # Slices cannot be hashed before Python 3.12.
@@ -89,11 +135,11 @@ def read_arrays(
     return _for_each(read, wanted)
 
 
-def chunk_shape(shard_shape: tuple[int, ...], itemsize: int) -> list[int]:
+def chunk_shape(shard_shape: tuple[int, ...], itemsize: int, most_bytes: int) -> list[int]:
     """Divides a shard evenly, leading axes first, until a chunk is small enough."""
     chunk = [max(size, 1) for size in shard_shape]
     for axis, size in enumerate(chunk):
-        needed = math.ceil(math.prod(chunk) * itemsize / MAX_CHUNK_BYTES)
+        needed = math.ceil(math.prod(chunk) * itemsize / most_bytes)
         chunk[axis] //= next(parts for parts in range(min(needed, size), size + 1) if size % parts == 0)
     return chunk
 
@@ -115,6 +161,10 @@ def kvstore(folder: StorePath) -> dict[str, Any]:
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     source = "environment" if os.environ.get("AWS_ACCESS_KEY_ID") else "default"
     return {"driver": "s3", **address, "aws_credentials": {"type": source}}
+
+
+def _open(folder: StorePath, context: ts.Context) -> ts.TensorStore:
+    return ts.open({**_spec(folder), "fill_missing_data_reads": False}, open=True, read=True, context=context).result()
 
 
 def _spec(folder: StorePath) -> dict[str, Any]:

@@ -8,21 +8,23 @@
 A checkpoint needs no other artifact. Its digest covers all four, but not how the arrays are cut into files.
 """
 
-import hashlib
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 
 from marin_dagster.core import Artifact, Context, Output, StorePath, UserError
+from marin_dagster.core.hashing import hash_json
+from marin_dagster.core.manifest import EXTRAS
+from marin_dagster.data.loader import DataPosition
 from marin_dagster.data.tokenizer import TextTokenizer
 from marin_dagster.models import ModelConfig
 from marin_dagster.models.base import LanguageModel
-from marin_dagster.training.arrays import digest_arrays, read_arrays, write_arrays
+from marin_dagster.training.arrays import read_arrays
 from marin_dagster.training.folders import HEADER_FILE
-from marin_dagster.training.trainer import TrainState
 from marin_dagster.training.trees import named_arrays, with_arrays
 
 FORMAT = 1
@@ -30,11 +32,20 @@ FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Position:
-    """How far a run has come. `sequences` is where the loader goes on."""
+    """How far a run has come. `step` and `tokens` are its own, and the rest count the runs that it was forked from."""
 
     step: int = 0
     tokens: int = 0
-    sequences: int = 0
+    total_tokens: int = 0
+    optimizer_steps: int = 0
+    data: DataPosition = field(default_factory=DataPosition)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "data": self.data.to_json()}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        return cls(**{**document, "data": DataPosition.from_json(document["data"])})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,55 +54,54 @@ class Checkpoint:
     tokenizer: TextTokenizer
     dtype: str  # The compute dtype of training, which evaluation should use too.
     step: int
-    tokens: int
+    tokens: int  # With those of the runs that it was forked from.
 
 
-def write_checkpoint(
-    folder: StorePath, state: TrainState, position: Position, config: ModelConfig, tokenizer: TextTokenizer, dtype: str
-) -> Output:
-    """Writes the files, and returns the output to commit them with."""
-    header = {
-        "format": FORMAT,
-        "model": config.to_json(),
-        "dtype": dtype,
-        "tokenizer": tokenizer.digest,
-        "position": asdict(position),
-    }
-    arrays = named_arrays(state._asdict())
-    write_arrays(folder, arrays)
-    tokenizer.save(folder / "tokenizer")
-    # The sizes let whoever finds a copy of this folder tell whether all of it has arrived.
-    sizes = {name: info.size for name, info in folder.files().items()}
-    (folder / HEADER_FILE).write_text(json.dumps({**header, "files": sizes}, indent=2, sort_keys=True) + "\n")
-    content = json.dumps({**header, "arrays": digest_arrays(arrays)}, sort_keys=True)
-    return Output(
-        content=hashlib.sha256(content.encode()).hexdigest(), result={"step": position.step, "tokens": position.tokens}
-    )
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a checkpoint holds beside its arrays."""
+
+    config: ModelConfig
+    tokenizer: TextTokenizer
+    dtype: str
+    position: Position
+
+    def write(self, folder: StorePath, block_hashes: Mapping[str, str]) -> Output:
+        """Completes a folder whose arrays have been written, and returns the output to commit it with."""
+        header = {
+            "format": FORMAT,
+            "model": self.config.to_json(),
+            "dtype": self.dtype,
+            "tokenizer": self.tokenizer.digest,
+            "position": self.position.to_json(),
+        }
+        self.tokenizer.save(folder / "tokenizer")
+        # The sizes let whoever finds a copy of this folder tell whether all of it has arrived.
+        sizes = {name: info.size for name, info in folder.files().items() if not name.startswith(EXTRAS)}
+        (folder / HEADER_FILE).write_text(json.dumps({**header, "files": sizes}, indent=2, sort_keys=True) + "\n")
+        result = {"step": self.position.step, "tokens": self.position.tokens}
+        return Output(content=hash_json({**header, "arrays": block_hashes}), result=result)
 
 
 def load_checkpoint(source: Artifact | StorePath) -> Checkpoint:
     """Loads the model onto the default device, from an artifact or a copy of one. No optimiser state is read."""
-    header = _read_header(source)
+    header = read_header(source)
     folder = source.path if isinstance(source, Artifact) else source
     config = ModelConfig.from_json(header["model"])
     skeleton = eqx.filter_eval_shape(config.init, key=jax.random.key(0))
-    device = jax.device_put(0).sharding
     return Checkpoint(
-        model=with_arrays(skeleton, read_arrays(folder / "model", named_arrays(skeleton), device)),
+        model=with_arrays(skeleton, read_arrays(folder / "model", named_arrays(skeleton))),
         tokenizer=TextTokenizer.load(folder / "tokenizer"),
         dtype=header["dtype"],
         step=header["position"]["step"],
-        tokens=header["position"]["tokens"],
+        tokens=header["position"]["total_tokens"],
     )
 
 
-def restore_state(
-    artifact: Artifact, shapes: TrainState, sharding: jax.sharding.Sharding
-) -> tuple[TrainState, Position]:
-    """Reads everything that training needs to go on, onto any number of devices."""
-    position = Position(**_read_header(artifact)["position"])
-    tree = shapes._asdict()
-    return TrainState(**with_arrays(tree, read_arrays(artifact.path, named_arrays(tree), sharding))), position
+def stored_arrays(artifact: Artifact, part: str) -> set[str]:
+    """The names of the arrays of "model" or "optimizer"."""
+    arrays = (name.removesuffix("/zarr.json") for name in artifact.files if name.endswith("/zarr.json"))
+    return {name.removeprefix(f"{part}/") for name in arrays if name.startswith(f"{part}/")}
 
 
 def last_whole_checkpoint(ctx: Context) -> Artifact | None:
@@ -106,7 +116,7 @@ def last_whole_checkpoint(ctx: Context) -> Artifact | None:
     return None
 
 
-def _read_header(artifact: Artifact | StorePath) -> dict[str, Any]:
+def read_header(artifact: Artifact | StorePath) -> dict[str, Any]:
     folder = artifact.path if isinstance(artifact, Artifact) else artifact
     if isinstance(artifact, Artifact) and HEADER_FILE not in artifact.files:
         raise UserError(f"{artifact.name} is not a checkpoint. Name a Train step or one of its checkpoints.")

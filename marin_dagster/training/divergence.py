@@ -3,28 +3,35 @@
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 
 from marin_dagster.core import UserError
 from marin_dagster.training.metrics import Row
-
-WATCHED = ("loss", "gradient_norm")
 
 
 class Diverged(UserError):
     """The same config would do the same again, so a retry cannot help."""
 
 
-def first_bad_row(rows: Sequence[Row]) -> int | None:
-    return next((i for i, row in enumerate(rows) if not all(math.isfinite(row[name]) for name in WATCHED)), None)
+def is_bad(row: Row) -> str | None:
+    """What is wrong with a step, if anything."""
+    if not all(math.isfinite(row[name]) for name in ("loss", "gradient_norm")):
+        return f"the loss is {row['loss']:.4g} and the gradient norm {row['gradient_norm']:.4g}"
+    return None
 
 
-def non_finite_arrays(arrays: Mapping[str, object]) -> list[str]:
+def non_finite_arrays(arrays: Mapping[str, jax.Array]) -> list[str]:
     """A step can have a finite loss and gradient and still overflow in its update."""
-    return [name for name, array in arrays.items() if not np.isfinite(np.asarray(array)).all()]
+    return [name for name, finite in jax.device_get(_are_finite(dict(arrays))).items() if not finite]
 
 
-def diagnose(name: str, finding: str, rows: Sequence[Row], batch_size: int, checkpoint: str | None) -> Diverged:
+@jax.jit
+def _are_finite(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {name: jnp.isfinite(array).all() for name, array in arrays.items()}
+
+
+def diagnose(name: str, finding: str, rows: Sequence[Row], checkpoint: str | None) -> Diverged:
     """`rows` ends with the step at fault."""
     step = rows[-1]["step"]
     recent = [
@@ -37,9 +44,9 @@ def diagnose(name: str, finding: str, rows: Sequence[Row], batch_size: int, chec
             [
                 f"{name} diverged at step {step}: {finding}.",
                 *recent,
-                f"That step read sequences {(step - 1) * batch_size:,} to {step * batch_size - 1:,} of the mixture.",
                 f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint was saved.",
-                "Lower the learning rates or lengthen the warm-up. If the loss jumped without warning, check the data.",
+                "Lower the learning rates or lengthen the warm-up. If the loss jumped without warning, "
+                f"`marin-dagster batch {name} {step}` shows what that step read.",
             ]
         )
     )

@@ -18,11 +18,12 @@ class RunSize:
 
     width: int
     steps: int
-    tokens_per_step: int
+    tokens_per_step: float  # The mean, if the batch size changes.
+    first_step: int = 0  # How many steps the optimiser's state had taken before this run, in a fork.
 
     @property
     def tokens(self) -> int:
-        return self.steps * self.tokens_per_step
+        return round(self.steps * self.tokens_per_step)
 
 
 def batch_size(tokens: float, seq_len: int) -> int:

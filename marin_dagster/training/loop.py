@@ -1,195 +1,215 @@
-"""The training job: resume, take steps, record them and save.
+"""The training loop: take steps, record them, validate and save.
 
-The state after a step depends only on the config and the step's number. When the host waits for the device, when
-it saves and how often it is interrupted change nothing in it.
+The host queues a step before it reads the one before, so the devices never wait for it. The state after a step
+depends only on the config and the step's number, not on when the run saved or how often it was interrupted.
 """
 
-import math
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from marin_dagster.core import Context, Output, StorePath
 from marin_dagster.data.loader import Batch
-from marin_dagster.models.runtime import configure_jax
-from marin_dagster.training import hardware
-from marin_dagster.training.checkpoints import Position, last_whole_checkpoint, restore_state, write_checkpoint
-from marin_dagster.training.divergence import Diverged, diagnose, first_bad_row, non_finite_arrays
+from marin_dagster.training.arrays import to_host
+from marin_dagster.training.checkpoints import Description, Position
+from marin_dagster.training.divergence import Diverged, diagnose, is_bad, non_finite_arrays
+from marin_dagster.training.feed import Feed
+from marin_dagster.training.hardware import model_flops_utilization
+from marin_dagster.training.hosts import anywhere
 from marin_dagster.training.metrics import History, Row
-from marin_dagster.training.mixture import open_mixture
 from marin_dagster.training.prefetch import prefetched
-from marin_dagster.training.preview import training_preview
-from marin_dagster.training.train import Train, checkpoint_label
-from marin_dagster.training.trainer import Trainer, TrainState, data_parallel_mesh
+from marin_dagster.training.profiler import Profiler
+from marin_dagster.training.saver import Saver, Snapshot
+from marin_dagster.training.trackers import Log
+from marin_dagster.training.train import Train
+from marin_dagster.training.trainer import Trainer, TrainState
 from marin_dagster.training.trees import named_arrays
+from marin_dagster.training.validation import Validation
+from marin_dagster.training.watchdog import Watchdog
 
-MAX_PREFETCH = 16  # Batches.
-
-
-def run_training(train: Train, ctx: Context) -> Output:
-    configure_jax()
-    return _Attempt(train, ctx).run()
+PREFETCH = 4  # Batches.
 
 
-class _Attempt:
-    """One job's part of a run: from the last whole checkpoint, if there is one, to the end."""
+class Prepared(NamedTuple):
+    train: Train
+    trainer: Trainer
+    steps: Mapping[int, Any]  # Compiled, by batch size.
+    feed: Feed
+    validation: Validation | None
+    origin: Position  # Before the run's first step.
+    extras: Mapping[str, str]  # Files for every checkpoint.
+    history: History | None
+    log: Log
 
-    def __init__(self, train: Train, ctx: Context) -> None:
-        self.train, self.ctx = train, ctx
-        self.size, self.batch_size = train.size, train.sequences_per_step
-        self.mixture = open_mixture(train, ctx)
-        mesh = data_parallel_mesh(self.batch_size, jax.local_devices())
-        self.devices = list(mesh.devices.flat)
-        if len(self.devices) < jax.local_device_count():
-            print(
-                f"WARNING: a batch of {self.batch_size} does not divide among {jax.local_device_count()} devices, "
-                f"so the run uses {len(self.devices)}. Choose a batch_size that does."
-            )
-        self.trainer = Trainer(train.model, train.optimizer, self.size, train.dtype, mesh)
 
-        resumed = last_whole_checkpoint(ctx)
-        if resumed is None:
-            self.state, self.start = self.trainer.initial_state(int(train.seed)), Position()
-        else:
-            self.state, self.start = restore_state(resumed, self.trainer.state_shapes, self.trainer.state_sharding)
-            print(f"Resuming from {resumed.name}, at step {self.start.step:,} of {self.size.steps:,}.")
-        self.step = self.start.step
-        self.history = History(ctx.scratch, resumed)
-        self.recent: deque[Row] = deque(maxlen=8)  # For a diagnosis.
-        self.last_checkpoint = resumed.name if resumed else None
-        self.seconds = dict.fromkeys(("compile", "step", "data_wait", "checkpoint"), 0.0)
+class _Queued(NamedTuple):
+    step: int
+    scalars: Any
+    requests: Any  # Whether any process wants to stop, and whether to save.
+    data_wait: float
 
-    def run(self) -> Output:
-        self.ctx.progress(self.start.tokens, self.size.tokens, unit="tokens")
-        # With a whole window loaded ahead, the host waits for data only when the loader is slower than the device.
-        depth = min(int(self.train.log_every) + 1, MAX_PREFETCH)
-        with prefetched(self._load, range(self.step, self.size.steps), depth) as batches:
-            began = time.perf_counter()
-            take_step = self.trainer.compile()
-            jax.block_until_ready(self.state)
-            self.seconds["compile"] = time.perf_counter() - began
-            saved_at, minutes = time.monotonic(), self.train.checkpoint_minutes
-            while self.step < self.size.steps:
-                self._record(self._run_window(take_step, batches))
-                overdue = minutes is not None and time.monotonic() - saved_at >= 60 * minutes
-                if self.step < self.size.steps and (overdue or self.train.saves_at(self.step)):
-                    self._save_child()
-                    saved_at = time.monotonic()
-        return self._finish()
 
-    def _position(self, step: int) -> Position:
-        return Position(step=step, tokens=step * self.size.tokens_per_step, sequences=step * self.batch_size)
+class Loop:
+    def __init__(
+        self, run: Prepared, ctx: Context | None, watchdog: Watchdog, state: TrainState, step: int, resumed: str | None
+    ) -> None:
+        self._run, self._train, self._ctx, self._watchdog = run, run.train, ctx, watchdog
+        self._state, self._step = state, step
+        self._saver, self._profiler = Saver(run.train, ctx, resumed), Profiler(run.train.profile_steps, ctx)
+        self._kinds = [device.device_kind for device in run.trainer.mesh.devices.flat]
+        self._flops_per_token = 3 * run.train.model.flops_per_token()
+        self._validate_every = run.train.validate_every or run.train.tokens_at(run.train.steps) / 10
+        self._saved_at = self._clock = time.perf_counter()
+        self.recent: deque[Row] = deque(maxlen=8)
+        self.seconds = dict.fromkeys(("step", "data_wait", "validation", "checkpoint"), 0.0)
 
-    def _load(self, step: int) -> Batch:
-        return self.trainer.place(self.mixture.loader.batch(self._position(step).sequences, self.batch_size))
+    def run(self) -> Output | None:
+        try:
+            with prefetched(self._load, range(self._step, self._train.steps), PREFETCH) as batches:
+                while self._step < self._train.steps:
+                    self._profiler.update(self._step)
+                    self._pause(*self._run_stretch(batches))
+        except BaseException:
+            with contextlib.suppress(Exception):  # A save under way is finished work, whatever has gone wrong since.
+                self._saver.wait()
+            raise
+        finally:
+            self._profiler.close()
+        with self._timed("checkpoint", "saving its result"):
+            output = self._saver.write(self._ctx.out if self._ctx else None, *self._snapshot())
+            if self._ctx and self._run.history:
+                self._run.history.save(self._ctx.out)
+        return output
 
-    def _run_window(self, take_step: Callable[..., tuple[TrainState, Any]], batches: Iterator[Batch]) -> list[Row]:
-        """Queues steps up to the next log or save, then waits for the device once."""
-        first, began = self.step + 1, time.perf_counter()
-        scalars, waits = [], []
-        while True:
-            asked = time.perf_counter()
-            batch = next(batches)
-            waits.append(time.perf_counter() - asked)
-            self.state, pending = take_step(self.state, batch, np.int32(self.step))
-            scalars.append(pending)
-            self.step += 1
-            if self.step % self.train.log_every == 0 or self.step == self.size.steps or self.train.saves_at(self.step):
-                break
-        fetched = jax.device_get(scalars)
-        seconds = time.perf_counter() - began
-        self.seconds["step"] += seconds
-        self.seconds["data_wait"] += sum(waits)
-        return [
-            {
-                "step": step,
-                "tokens": self._position(step).tokens,
-                # Through str, for the shortest decimal that gives the float32 back.
-                **{name: float(str(np.float32(value))) for name, value in values.items()},
-                "tokens_per_second": round(len(fetched) * self.size.tokens_per_step / seconds, 2),
-                "data_wait_seconds": round(wait, 6),
-            }
-            for step, (values, wait) in enumerate(zip(fetched, waits, strict=True), start=first)
-        ]
+    def mfu(self, tokens_per_second: float) -> float | None:
+        return model_flops_utilization(tokens_per_second * self._flops_per_token, self._kinds)
 
-    def _record(self, rows: list[Row]) -> None:
-        bad = first_bad_row(rows)
-        rows = rows if bad is None else rows[: bad + 1]
-        self.recent.extend(rows)
-        self.history.extend({name: x if math.isfinite(x) else None for name, x in row.items()} for row in rows)
-        last = rows[-1]
-        if bad is not None:
-            raise self._diverged(f"the loss is {last['loss']:.4g} and the gradient norm {last['gradient_norm']:.4g}")
-        self.ctx.progress(
-            last["tokens"],
-            self.size.tokens,
-            unit="tokens",
-            loss=round(last["loss"], 4),
-            tokens_per_second=round(last["tokens_per_second"]),
+    def _load(self, taken: int) -> Batch:
+        return self._run.trainer.place(self._train.batches.size(taken), partial(self._run.feed.rows, taken))
+
+    def _run_stretch(self, batches: Iterator[Batch]) -> tuple[Row, bool, bool]:
+        """Takes steps until something needs the state. Gives the last row, unrecorded, and what was requested."""
+        self._clock, requests = time.perf_counter(), np.zeros(2, bool)
+        queued = self._queue(batches)
+        while not (requests.any() or self._is_due(self._step)):
+            before, queued = queued, self._queue(batches)
+            row, requests = self._read(before)
+            self._record(row)
+        row, later = self._read(queued)
+        stop, overdue = requests | later
+        return row, stop, overdue
+
+    def _is_due(self, step: int) -> bool:
+        train = self._train
+        return step == train.steps or train.saves_at(step) or self._validates_at(step) or self._profiler.is_edge(step)
+
+    def _validates_at(self, step: int) -> bool:
+        is_due = step == self._train.steps or self._train.passes_multiple(step, self._validate_every)
+        return self._run.validation is not None and is_due
+
+    def _queue(self, batches: Iterator[Batch]) -> _Queued:
+        self._watchdog.doing(f"waiting for the data of step {self._step + 1:,}")
+        asked = time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - asked
+        self._watchdog.doing(f"waiting for its devices to start step {self._step + 1:,}")
+        self._watchdog.has_work_to_save = True
+        take_step = self._run.steps[self._train.batches.size(self._step)]
+        self._state, scalars = take_step(self._state, batch, np.int32(self._run.origin.optimizer_steps + self._step))
+        self._step += 1
+        minutes = self._train.checkpoint_minutes
+        overdue = not self._saver.is_busy() and minutes is not None and asked - self._saved_at >= 60 * minutes
+        requests = anywhere([self._watchdog.stop_requested, overdue and bool(self._ctx)], self._run.trainer.mesh)
+        return _Queued(self._step, scalars, requests, waited)
+
+    def _read(self, queued: _Queued) -> tuple[Row, np.ndarray]:
+        self._watchdog.doing(f"waiting for its devices to finish step {queued.step:,}")
+        scalars, requests = jax.device_get((queued.scalars, queued.requests))
+        began, self._clock = self._clock, time.perf_counter()
+        self.seconds["step"] += self._clock - began
+        self.seconds["data_wait"] += queued.data_wait
+        tokens = self._train.tokens_at(queued.step)
+        speed = (tokens - self._train.tokens_at(queued.step - 1)) / (self._clock - began)
+        row = {
+            "step": queued.step,
+            "tokens": tokens,
+            # Through str, for the shortest decimal that gives the float32 back.
+            **{name: float(str(np.float32(value))) for name, value in scalars.items()},
+            "tokens_per_second": round(speed, 2),
+            **({} if (mfu := self.mfu(speed)) is None else {"mfu": round(mfu, 4)}),
+            "data_wait_seconds": round(queued.data_wait, 6),
+        }
+        return row, requests.astype(bool)
+
+    def _record(self, row: Row) -> None:
+        self.recent.append(row)
+        self._run.log(row)
+        if self._run.history:
+            self._run.history.append(row)
+        if finding := is_bad(row):
+            raise self._diverged(finding)
+        if self._ctx:
+            figures = {"loss": round(row["loss"], 4), "tokens_per_second": round(row["tokens_per_second"])}
+            self._ctx.progress(row["tokens"], self._train.tokens_at(self._train.steps), unit="tokens", **figures)
+
+    def _pause(self, row: Row, stop: bool, overdue: bool) -> None:
+        train, step = self._train, self._step
+        if self._run.validation and self._validates_at(step) and not is_bad(row):
+            with self._timed("validation", f"validating after step {step:,}"):
+                row |= self._run.validation.run(self._state.model)
+        self._record(row)
+        if step == train.steps or not (stop or overdue or train.saves_at(step)):
+            return
+        reason = "step" if step in train.checkpoint_steps else "tokens" if train.saves_at(step) else "time"
+        with self._timed("checkpoint", f"saving step {step:,}, or the checkpoint before it"):
+            add_files = partial(self._add_files, self._run.history.size() if self._run.history else 0)
+            self._saver.start(*self._snapshot(), {"loss": row["loss"], "saved_for": reason}, add_files)
+            self._saved_at = time.perf_counter()
+            if stop:
+                self._saver.wait()
+                raise KeyboardInterrupt
+
+    def _snapshot(self) -> tuple[Snapshot, Description]:
+        self._saver.wait()
+        arrays, run, tokens = named_arrays(self._state._asdict()), self._run, self._train.tokens_at(self._step)
+        if names := non_finite_arrays(arrays):
+            raise self._diverged(f"its update left values that are not finite in {len(names)} arrays, first {names[0]}")
+        position = Position(
+            step=self._step,
+            tokens=tokens,
+            total_tokens=run.origin.total_tokens + tokens,
+            optimizer_steps=run.origin.optimizer_steps + self._step,
+            data=run.feed.position(self._step),
         )
+        tokenizer = run.feed.loaders[0].caches[0].tokenizer
+        return to_host(arrays), Description(
+            config=run.train.model, tokenizer=tokenizer, dtype=run.train.dtype, position=position
+        )
+
+    def _add_files(self, history_size: int, folder: StorePath) -> None:
+        assert self._run.history
+        self._run.history.save_packed(folder, history_size)
+        for name, text in self._run.extras.items():
+            (folder / name).write_text(text)
 
     def _diverged(self, finding: str) -> Diverged:
-        self.history.save(self.ctx.out)  # The attempt is never committed, but its curve helps to find the cause.
-        return diagnose(self.train.name, finding, list(self.recent), self.batch_size, self.last_checkpoint)
+        with contextlib.suppress(Exception):
+            self._saver.wait()
+        if self._ctx and self._run.history:
+            self._run.history.save(
+                self._ctx.out
+            )  # The attempt is never committed, but its curve helps to find the cause.
+        return diagnose(self._train.name, finding, list(self.recent), self._saver.last)
 
-    def _require_finite_state(self) -> None:
-        if names := non_finite_arrays(named_arrays(self.state._asdict())):
-            raise self._diverged(f"its update left values that are not finite in {len(names)} arrays, first {names[0]}")
-
-    def _write(self, folder: StorePath) -> Output:
-        position = self._position(self.step)
-        return write_checkpoint(
-            folder, self.state, position, self.train.model, self.mixture.tokenizer, self.train.dtype
-        )
-
-    def _save_child(self) -> None:
-        began, label = time.perf_counter(), checkpoint_label(self.step)
-        self._require_finite_state()
-        with self.ctx.child(label, produces="checkpoint") as child:
-            output = self._write(child.out)
-            self.history.save_packed(child.out)
-            child.commit(replace(output, metrics={"loss": self.recent[-1]["loss"]}))
-        self.last_checkpoint = f"{self.train.name}/{label}"
-        self.seconds["checkpoint"] += time.perf_counter() - began
-        print(f"Saved {self.last_checkpoint}, loss {self.recent[-1]['loss']:.4f}.")
-        self._apply_retention()
-
-    def _apply_retention(self) -> None:
-        if self.train.keep_checkpoints is None:
-            return
-        oldest_first = sorted(self.ctx.children(), key=lambda child: child.result["step"])
-        try:
-            for name in self.ctx.drop_children(oldest_first[: -int(self.train.keep_checkpoints)]):
-                print(f"Removed {name}.")
-        except OSError as error:
-            print(f"WARNING: old checkpoints stay for now, as they could not be removed: {error}")
-
-    def _finish(self) -> Output:
+    @contextlib.contextmanager
+    def _timed(self, kind: str, activity: str) -> Iterator[None]:
+        self._watchdog.doing(activity)
         began = time.perf_counter()
-        self._require_finite_state()
-        output = self._write(self.ctx.out)
-        self.history.save(self.ctx.out)
-        self.seconds["checkpoint"] += time.perf_counter() - began
-
-        # Speeds are this attempt's alone: an earlier one may have had other devices.
-        tokens_per_second = (self.size.tokens - self.start.tokens) / self.seconds["step"]
-        flops_per_second = tokens_per_second * self.train.flops / self.size.tokens
-        metrics = {
-            "final_loss": self.recent[-1]["loss"],
-            "parameters": self.train.model.parameter_count(),
-            "flops": self.train.flops,
-            "tokens_per_second": tokens_per_second,
-            "mfu": hardware.model_flops_utilization(flops_per_second, [device.device_kind for device in self.devices]),
-            "devices": len(self.devices),
-            "peak_host_bytes": hardware.peak_host_bytes(),
-            "peak_device_bytes": hardware.peak_device_bytes(self.devices),
-            "epochs": self.mixture.epochs,
-            "resumed_from": self.start.step or None,
-            **{f"{activity}_seconds": round(seconds, 3) for activity, seconds in self.seconds.items()},
-        }
-        return replace(output, metrics=metrics, preview=training_preview(self.history.rows(), metrics))
+        yield
+        self.seconds[kind] += time.perf_counter() - began

@@ -6,8 +6,7 @@ would be smaller, but deleting an old checkpoint would then leave a hole in the 
 
 import gzip
 import json
-import shutil
-from collections.abc import Iterable
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from marin_dagster.core import Artifact, StorePath, UserError
 
 METRICS_FILE = "metrics.jsonl"
 PACKED_METRICS_FILE = "metrics.jsonl.gz"
+_CHUNK = 1 << 20
 
 Row = dict[str, Any]
 
@@ -36,20 +36,28 @@ class History:
         packed = (resumed.path / PACKED_METRICS_FILE).read_bytes() if resumed else b""
         self._file.write_bytes(gzip.decompress(packed))
 
-    def extend(self, rows: Iterable[Row]) -> None:
+    def append(self, row: Row) -> None:
+        """JSON has no NaN or infinity, so those become null."""
         with self._file.open("a", encoding="utf-8", newline="\n") as file:
-            file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+            file.write(
+                json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()}) + "\n"
+            )
 
     def rows(self) -> list[Row]:
         return _parse(self._file.read_bytes())
 
+    def size(self) -> int:
+        return self._file.stat().st_size
+
     def save(self, folder: StorePath) -> None:
         (folder / METRICS_FILE).upload(self._file)
 
-    def save_packed(self, folder: StorePath) -> None:
+    def save_packed(self, folder: StorePath, size: int) -> None:
+        """The rows that there were when it had that size. More may be appended meanwhile."""
         packed = self._file.with_name(PACKED_METRICS_FILE)
         with self._file.open("rb") as source, gzip.open(packed, "wb", compresslevel=4) as target:
-            shutil.copyfileobj(source, target)
+            for start in range(0, size, _CHUNK):
+                target.write(source.read(min(_CHUNK, size - start)))
         (folder / PACKED_METRICS_FILE).upload(packed)
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
 
-from marin_dagster.core import has_references
+from marin_dagster.core import UserError, has_references
 from marin_dagster.core.validation import require_number
 from marin_dagster.training import heuristics
 from marin_dagster.training.heuristics import RunSize
@@ -19,17 +20,21 @@ if TYPE_CHECKING:
 # In float32 Adam's second moment underflows to zero for gradients near 1e-18, and epsilon is then the only thing
 # that bounds the step. The heuristic never goes below 9.7e-18.
 MIN_EPSILON = 1e-18
+_PLAIN = SimpleNamespace(minimum=min, maximum=max, cos=math.cos)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(ABC):
-    """The base of all optimisers: a linear warm-up, then a linear decay.
+    """The base of all optimisers: a linear warm-up, a stretch at the peak rate, and a decay.
 
     Subclass it as a frozen dataclass. Its fields become part of the training key.
     """
 
     warmup: float = 0.01  # Share of the steps.
+    decay: float = 1.0  # Share of the steps after the warm-up.
+    decay_shape: str = "linear"  # Or "cosine".
     final_fraction: float = 0.0  # Of the peak learning rate, where the decay ends.
+    rate_scale: float = 1.0  # Multiplies every learning rate. A cooldown starts at its parent's rates through it.
 
     def __post_init__(self) -> None:
         if not has_references(self):
@@ -39,6 +44,10 @@ class Optimizer(ABC):
         """Raises `UserError` for a bad setting. Runs once no field refers to an upstream result."""
         self._require("warmup", "a share of the steps, from 0 to below 1", lambda share: 0 <= share < 1)
         self._require("final_fraction", "a share of the peak rate, from 0 to 1", lambda share: 0 <= share <= 1)
+        self._require("decay", "a share of the steps after the warm-up, from 0 to 1", lambda share: 0 <= share <= 1)
+        self._require("rate_scale", "a number above 0", lambda scale: scale > 0)
+        if self.decay_shape not in ("linear", "cosine"):
+            raise UserError(f"{type(self).__name__}'s decay_shape is {self.decay_shape!r}. Use 'linear' or 'cosine'.")
 
     @abstractmethod
     def peak_learning_rate(self, run: RunSize) -> float:
@@ -49,12 +58,30 @@ class Optimizer(ABC):
         """A transform of a flat dict of arrays. `groups` maps each name to "matrix", "head" or "vector"."""
 
     def schedule(self, run: RunSize, peak: float) -> optax.Schedule:
-        """The learning rate as a function of the number of steps already taken."""
-        from marin_dagster.training.transforms import warmup_then_decay
+        """The learning rate as a function of the number of steps that the optimiser's state has taken."""
+        import jax.numpy as jnp
 
+        return lambda count: peak * self._share_of_peak(run, count - run.first_step, jnp)
+
+    def settled(self, run: RunSize) -> Self:
+        """With whatever depends on the run's size written out, so that a fork of another size keeps it."""
+        return self
+
+    def cooling_from(self, run: RunSize, step: int) -> Self:
+        """An optimiser that starts at the rates that this one has after `step` steps, and decays to 0."""
+        if (share := self._share_of_peak(run, step, _PLAIN)) <= 0:
+            raise UserError("The learning rate has decayed to 0 by then. Fork earlier, or give the fork an optimizer.")
+        return replace(self.settled(run), warmup=0, decay=1, final_fraction=0, rate_scale=_rounded(share))
+
+    def _share_of_peak(self, run: RunSize, taken: Any, xp: Any) -> Any:
+        """Neither the first step nor the last has rate 0. `xp` is `jax.numpy`, or its like for plain numbers."""
         # Rounding first keeps 0.07 * 100 = 7.000000000000001 from becoming 8 steps.
-        warmup_steps = min(math.ceil(round(self.warmup * run.steps, 6)), run.steps - 1)
-        return warmup_then_decay(peak, run.steps, warmup_steps, self.final_fraction)
+        warmup = min(math.ceil(round(self.warmup * run.steps, 6)), run.steps - 1)
+        decay = math.ceil(round(self.decay * (run.steps - warmup), 6))
+        left = xp.minimum(xp.maximum(run.steps - taken, 0) / decay, 1) if decay else 1.0
+        left = left if self.decay_shape == "linear" else (1 - xp.cos(math.pi * left)) / 2
+        falling = self.final_fraction + (1 - self.final_fraction) * left
+        return self.rate_scale * xp.minimum((taken + 1) / (warmup + 1), falling)
 
     def _require(self, field: str, wanted: str, holds: Callable[[float], bool]) -> None:
         require_number(f"{type(self).__name__}'s {field}", getattr(self, field), wanted, holds)
@@ -85,6 +112,15 @@ class _Hyperball(Optimizer):
 
     def peak_learning_rate(self, run: RunSize) -> float:
         return _given_or(self.learning_rate, heuristics.hyperball_learning_rate(run))
+
+    def settled(self, run: RunSize) -> Self:
+        return replace(
+            self,
+            learning_rate=_rounded(self.peak_learning_rate(run)),
+            adam_learning_rate=_rounded(_given_or(self.adam_learning_rate, heuristics.adam_learning_rate(run))),
+            beta2=_rounded(_given_or(self.beta2, heuristics.beta2(run))),
+            epsilon=_rounded(_given_or(self.epsilon, heuristics.epsilon(run))),
+        )
 
     def transform(self, run: RunSize, groups: Mapping[str, str]) -> optax.GradientTransformation:
         import optax
@@ -133,6 +169,75 @@ class AdamH(_Hyperball):
 
     def _matrix_direction(self, run: RunSize) -> optax.GradientTransformation:
         return self._adam_direction(run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay on the matrices and the output head, after clipping the gradient's norm."""
+
+    learning_rate: float = 3e-4
+    weight_decay: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    epsilon: float = 1e-8
+    clip: float | None = 1.0
+
+    def check(self) -> None:
+        super().check()
+        for field in ("learning_rate", "weight_decay"):
+            self._require(field, "a number that is not negative", lambda value: value >= 0)
+        for field in ("beta1", "beta2"):
+            self._require(field, "a number from 0 to below 1", lambda beta: 0 <= beta < 1)
+        self._require("epsilon", f"at least {MIN_EPSILON}, which float32 needs", lambda value: value >= MIN_EPSILON)
+        if self.clip is not None:
+            self._require("clip", "a number above 0, or None", lambda norm: norm > 0)
+
+    def peak_learning_rate(self, run: RunSize) -> float:
+        return float(self.learning_rate)
+
+    def transform(self, run: RunSize, groups: Mapping[str, str]) -> optax.GradientTransformation:
+        import optax
+
+        from marin_dagster.training.transforms import by_group
+
+        def chain(direction: optax.GradientTransformation, decay: float) -> optax.GradientTransformation:
+            step = optax.scale_by_learning_rate(self.schedule(run, self.peak_learning_rate(run)))
+            return optax.named_chain(
+                ("direction", direction), ("decay", optax.add_decayed_weights(decay)), ("step", step)
+            )
+
+        adam, decay = optax.scale_by_adam(float(self.beta1), float(self.beta2), self.epsilon), float(self.weight_decay)
+        transforms = {
+            "matrix": chain(self._matrix_direction(adam), decay),
+            "head": chain(adam, decay),
+            "vector": chain(adam, 0.0),
+        }
+        clip = optax.identity() if self.clip is None else optax.clip_by_global_norm(float(self.clip))
+        return optax.named_chain(("clip", clip), ("groups", by_group(transforms, groups)))
+
+    def _matrix_direction(self, adam: optax.GradientTransformation) -> optax.GradientTransformation:
+        return adam
+
+
+@dataclass(frozen=True, kw_only=True)
+class Muon(AdamW):
+    """AdamW with Muon's direction for the matrices, scaled to Adam's usual size so that one rate serves both."""
+
+    momentum: float = 0.95
+
+    def check(self) -> None:
+        super().check()
+        self._require("momentum", "a number from 0 to below 1", lambda momentum: 0 <= momentum < 1)
+
+    def _matrix_direction(self, adam: optax.GradientTransformation) -> optax.GradientTransformation:
+        from marin_dagster.training.transforms import muon_direction
+
+        return muon_direction(self.momentum, rms=0.2)  # Liu et al. 2025, "Muon is scalable for LLM training".
+
+
+def _rounded(value: float) -> float:
+    """For a key, which must not depend on the last bit of a platform's pow and cos."""
+    return float(f"{value:.8g}")
 
 
 def _given_or(given: float | None, heuristic: float) -> float:

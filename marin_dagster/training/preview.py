@@ -14,7 +14,9 @@ def training_preview(rows: Sequence[Row], metrics: Mapping[str, Any]) -> str:
     stride = -(-len(rows) // MAX_POINTS)
     windows = [rows[start : start + stride] for start in range(0, len(rows), stride)]
     curve = [(window[-1]["tokens"], statistics.fmean(row["loss"] for row in window)) for window in windows]
-    chart = line_chart({"training loss": curve}, "tokens", "loss")
+    validated = [(row["tokens"], row["validation_loss"]) for row in rows if row.get("validation_loss") is not None]
+    held_out = {"validation loss": validated[:: -(-len(validated) // MAX_POINTS)]} if len(validated) > 1 else {}
+    chart = line_chart({"training loss": curve, **held_out}, "tokens", "loss")
     figures = {
         "Final loss": f"{metrics['final_loss']:.4f}",
         "Steps": f"{rows[-1]['step']:,}",
@@ -25,6 +27,10 @@ def training_preview(rows: Sequence[Row], metrics: Mapping[str, Any]) -> str:
     }
     if metrics["mfu"] is not None:
         figures["MFU"] = f"{metrics['mfu']:.1%}"
+    if metrics["validation_loss"]:
+        figures["Validation loss"] = f"{statistics.fmean(metrics['validation_loss'].values()):.4f}"
+    if metrics["kernel_fallbacks"]:
+        figures["Kernel fallbacks"] = str(len(metrics["kernel_fallbacks"]))
     table = [figures.keys(), ["---:"] * len(figures), figures.values()]
     lines = [f"| {' | '.join(cells)} |" for cells in table]
     return "\n".join([*lines, "", markdown_image("Training loss over tokens", chart)])

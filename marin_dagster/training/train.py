@@ -1,20 +1,26 @@
 """The declaration of a training run."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, ClassVar
 
 from marin_dagster.core import Context, Input, Output, Step, UserError, has_references, placement
-from marin_dagster.core.validation import require_count, require_counts, require_number
-from marin_dagster.data.buckets.references import MixtureReference
+from marin_dagster.core.validation import require_count
 from marin_dagster.models import ModelConfig
 from marin_dagster.training import heuristics
+from marin_dagster.training.batches import BatchSchedule
 from marin_dagster.training.heuristics import RunSize
+from marin_dagster.training.mesh import Mesh
 from marin_dagster.training.optimizers import MuonH, Optimizer
+from marin_dagster.training.phases import Phase, normalized
+from marin_dagster.training.settings import check_settings
+from marin_dagster.training.trackers import Tracker
 
-COMPUTE_DTYPES = ("float32", "bfloat16")
-_WEIGHT = "a number that is not negative"
+# What a fork does not take over from its parent.
+_NOT_INHERITED = {"name", "description", "gates", "after", "salt", "tokens", "start", "keep_optimizer", "restart_data"}
+_NOT_INHERITED |= {"checkpoint_steps", "profile_steps", "data", "batch_size", "optimizer"}
 
 
 def checkpoint_label(step: int) -> str:
@@ -22,7 +28,7 @@ def checkpoint_label(step: int) -> str:
 
 
 class Train(Step):
-    """Trains a language model from random weights on a mixture of token caches.
+    """Trains a language model on a mixture of token caches, from random weights or from a checkpoint.
 
     The artifact is the final checkpoint and `metrics.jsonl`. Checkpoints on the way are child artifacts, and an
     interrupted job resumes from the last whole one.
@@ -33,93 +39,121 @@ class Train(Step):
     stage: ClassVar[str] = "training"
     # Rounding differs between devices and compilers. On one CPU machine, runs repeat bit for bit.
     deterministic: ClassVar[bool] = False
-    accepts: ClassVar = {"data": "tokens"}
+    accepts: ClassVar = {"data": "tokens", "validation": "tokens", "start": "checkpoint"}
     produces: ClassVar[str] = "checkpoint"
+    runs_as_gang: ClassVar[bool] = True
 
     model: ModelConfig
-    data: Mapping[Any, float] | Input  # Weights by input. They need not add up to 1.
+    data: Mapping[Any, float] | Input | Sequence[Phase]  # Weights by input. They need not add up to 1.
     tokens: float  # Rounded down to whole steps.
-    batch_size: int | None = None  # Sequences; None is the heuristic.
+    batch_size: int | Mapping[int, int] | None = None  # Sequences, or those by steps taken. None is the heuristic.
     optimizer: Optimizer = MuonH()
     seed: int = 0  # Of the initial weights and the order of the data.
     dtype: str = "float32"  # Of the computation. Weights and optimiser state are float32.
+    fp8: bool = False
+    shuffle_len: int | None = None  # Tokens that stay together when a cache is shuffled. None is one sequence.
+    start: Input | None = None  # A checkpoint to go on from.
+    keep_optimizer: bool = True  # Whether its optimiser state goes on too.
+    restart_data: bool = False  # Whether caches that it has read are read from their beginning again.
+    validation: Mapping[str, Input] | None = None  # Token caches by domain.
+    validation_tokens: int = 131_072  # The most to score in each.
+
+    mesh: Mesh = placement(Mesh())
+    microbatch_size: int | None = placement(None)  # Sequences in one pass, over all devices. None is the batch.
+    remat: str | None = placement(None)  # None is "none" on CPU, and "full" elsewhere.
+    kernels: str = placement("auto")  # Or "fused", or "portable".
     checkpoint_every: float | None = placement(None)  # Tokens.
     checkpoint_minutes: float | None = placement(10)
-    keep_checkpoints: int | None = placement(None)  # The newest this many. None keeps all.
-    log_every: int = placement(10)  # Steps between waits for the device. Every step gets its row of metrics.
+    checkpoint_steps: Sequence[int] = placement(())  # Saved whatever the intervals, and never removed by retention.
+    keep_checkpoints: int | None = placement(None)  # The newest this many of those saved by tokens. None keeps all.
+    keep_timed_checkpoints: int | None = placement(2)  # The same for those saved by the clock or on being stopped.
+    validate_every: float | None = placement(None)  # Tokens. None is a tenth of the run.
+    stall_minutes: float | None = placement(30)
+    trackers: Sequence[Tracker] = placement(())
+    profile_steps: tuple[int, int] | None = placement(None)  # The first and the last step to trace.
 
     def __post_init__(self) -> None:
-        if getattr(self.data, "produces", None) == "buckets":
-            raise UserError(f"{self._setting('data')} is a set of buckets. Pass its .mixture(), or one .bucket(...).")
-        if isinstance(self.data, Input):
-            object.__setattr__(self, "data", {self.data: 1.0})
-        elif isinstance(self.data, Mapping) and any(isinstance(key, MixtureReference | tuple) for key in self.data):
-            object.__setattr__(self, "data", self._with_buckets_spread(self.data))
+        object.__setattr__(self, "data", normalized(self.name, self.data))
         super().__post_init__()
 
     def check(self) -> None:
-        if not isinstance(self.model, ModelConfig):
-            raise UserError(f"{self._setting('model')} is {self.model!r}. Pass a config, such as GrugMoe.cpu(64).")
-        self.model.to_json()  # A config that cannot be saved must fail now, not at the first checkpoint.
-        if not isinstance(self.optimizer, Optimizer):
-            raise UserError(f"{self._setting('optimizer')} is {self.optimizer!r}. Pass an Optimizer, such as MuonH().")
-        if self.dtype not in COMPUTE_DTYPES:
-            raise UserError(f"{self._setting('dtype')} is {self.dtype!r}. Set it to one of {COMPUTE_DTYPES}.")
-        self._check_data()
-        self._check_numbers()
-        if self.steps < 1:
-            raise UserError(
-                f"{self._setting('tokens')} is {self.tokens:,.0f}, less than one batch of {self.sequences_per_step:,} "
-                f"sequences of {self.model.seq_len:,} tokens. Raise it to at least {self.tokens_per_step:,}, "
-                "or lower batch_size."
-            )
+        check_settings(self)
 
     @property
-    def mixture(self) -> Mapping[Input, float]:
-        """`data`, always as a dict of weights."""
-        return self.data if isinstance(self.data, Mapping) else {self.data: 1.0}
+    def phases(self) -> tuple[Phase, ...]:
+        """`data`, always as phases whose own `data` is a dict of weights."""
+        is_phased = isinstance(self.data, tuple) and all(isinstance(phase, Phase) for phase in self.data)
+        return self.data if is_phased and self.data else (Phase(1.0, self.data),)  # type: ignore[return-value, arg-type]
+
+    @property
+    def phase_starts(self) -> list[int]:
+        """How many steps come before each phase."""
+        *before, total = accumulate((phase.share for phase in self.phases), initial=0.0)
+        sequences = self.batches.sequences(self.steps)
+        return [self.batches.steps_reaching(math.ceil(round(sequences * share / total, 6))) for share in before]
+
+    @cached_property
+    def batches(self) -> BatchSchedule:
+        """`batch_size`, or the heuristic's choice."""
+        self._require_known(self.batch_size)
+        if isinstance(self.batch_size, Mapping):
+            return BatchSchedule(self.batch_size)
+        if self.batch_size is None:
+            self._require_known(self.tokens, self.model)
+        return BatchSchedule({0: self.batch_size or heuristics.batch_size(self.tokens, self.model.seq_len)})
 
     @property
     def sequences_per_step(self) -> int:
-        """`batch_size`, or the heuristic's choice."""
-        self._require_known(self.batch_size)
-        if self.batch_size is not None:
-            return int(self.batch_size)
-        self._require_known(self.tokens, self.model)
-        return heuristics.batch_size(self.tokens, self.model.seq_len)
+        """In the first step."""
+        return self.batches.size(0)
 
     @property
     def tokens_per_step(self) -> int:
-        self._require_known(self.model)
-        return self.sequences_per_step * self.model.seq_len
+        """In the first step."""
+        return self.tokens_at(1)
 
-    @property
+    @cached_property
     def steps(self) -> int:
-        self._require_known(self.tokens)
-        return int(self.tokens) // self.tokens_per_step
+        self._require_known(self.tokens, self.model)
+        return self.batches.steps_within(int(self.tokens) // self.model.seq_len)
 
     @property
     def size(self) -> RunSize:
-        return RunSize(steps=self.steps, tokens_per_step=self.tokens_per_step, width=self.model.width)
+        return RunSize(
+            steps=self.steps, tokens_per_step=self.tokens_at(self.steps) / self.steps, width=self.model.width
+        )
 
     @property
     def flops(self) -> float:
         """Of the whole run: three times the model's true forward count, with its output head."""
-        return 3.0 * self.size.tokens * self.model.flops_per_token()
+        return 3.0 * self.tokens_at(self.steps) * self.model.flops_per_token()
 
     def estimate_flops(self) -> float | None:
         return None if has_references([self.model, self.tokens, self.batch_size]) else self.flops
 
+    def tokens_at(self, step: int) -> int:
+        """After that many steps."""
+        self._require_known(self.model)
+        return self.batches.sequences(step) * self.model.seq_len
+
+    def step_at(self, tokens: float) -> int:
+        """The first step that reaches that many tokens."""
+        self._require_known(self.model)
+        return self.batches.steps_reaching(math.ceil(tokens / self.model.seq_len))
+
+    def passes_multiple(self, step: int, tokens: float | None) -> bool:
+        """Whether `step` is the first to reach some multiple of `tokens`."""
+        return tokens is not None and step > 0 and self.tokens_at(step) // tokens > self.tokens_at(step - 1) // tokens
+
     def saves_at(self, step: int) -> bool:
-        """Whether `step` is the first to reach a multiple of `checkpoint_every` tokens, short of the last step."""
-        if self.checkpoint_every is None or not 0 < step < self.steps:
-            return False
-        tokens = step * self.tokens_per_step
-        return tokens // self.checkpoint_every > (tokens - self.tokens_per_step) // self.checkpoint_every
+        """Whether `checkpoint_every` or `checkpoint_steps` asks for a checkpoint there, short of the last step."""
+        return step < self.steps and (
+            step in self.checkpoint_steps or self.passes_multiple(step, self.checkpoint_every)
+        )
 
     def checkpoint(self, step: int) -> Any:
         """The checkpoint after `step` steps, as another step's input. The last one is this step itself."""
-        require_count(self._setting("checkpoint step"), step)
+        require_count(f"{self.name}: checkpoint step", step)
         if not has_references([self.model, self.tokens, self.batch_size]):
             if step > self.steps:
                 raise UserError(f"{self.name} ends at step {self.steps:,}, so it has no checkpoint at step {step:,}.")
@@ -127,49 +161,39 @@ class Train(Step):
                 return self
         return self.child(checkpoint_label(int(step)))
 
+    def fork(self, name: str, *, tokens: float, step: int | None = None, **changes: Any) -> "Train":
+        """A run of `tokens` more, from the checkpoint after `step` steps or from the last.
+
+        It has this run's settings, with the mixture and batch size of that moment, and is a cooldown: the learning
+        rates decay from where they were. `changes` replaces any of that.
+        """
+        fields = {key: getattr(self, key) for key in self.__dataclass_fields__ if key in vars(self)}
+        settings = {key: value for key, value in fields.items() if key not in _NOT_INHERITED}
+        settings["start"] = self if step is None else self.checkpoint(step)
+        if {"data", "batch_size", "optimizer"} - changes.keys():
+            taken = self.steps if step is None else int(step)
+            self._require_known([phase.share for phase in self.phases])
+            settings["data"] = self.phases[sum(start <= taken for start in self.phase_starts) - 1].data
+            # As many tokens in a step, whatever the fork's sequence length.
+            seq_len = getattr(changes.get("model"), "seq_len", self.model.seq_len)
+            settings["batch_size"] = max(1, self.batches.size(taken) * self.model.seq_len // seq_len)
+            if "optimizer" not in changes:
+                self._require_known(self.optimizer)
+                settings["optimizer"] = self.optimizer.cooling_from(self.size, taken)
+        return type(self)(name, tokens=tokens, **settings | changes)
+
     def build(self, ctx: Context) -> Output:
-        from marin_dagster.training.loop import run_training
+        from marin_dagster.training.job import run_training
 
-        return run_training(self, ctx)
+        output = run_training(self, ctx)
+        assert output
+        return output
 
-    def _with_buckets_spread(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
-        """A mixture of buckets may be a key. Once they are known, they share its weight in their own proportions."""
-        spread = {}
-        for key, weight in data.items():
-            if isinstance(key, MixtureReference):
-                spread[replace(key, as_pairs=True)] = weight
-            elif isinstance(key, tuple) and all(isinstance(pair, tuple) for pair in key):
-                require_number(self._setting("weight for buckets"), weight, _WEIGHT, lambda weight: weight >= 0)
-                total = math.fsum(share for _, share in key)
-                spread |= {cache: weight * share / total for cache, share in key}
-            else:
-                spread[key] = weight
-        return spread
+    def assist(self) -> None:
+        from marin_dagster.training.job import run_training
 
-    def _check_data(self) -> None:
-        if not isinstance(self.data, Mapping) or not all(isinstance(cache, Input) for cache in self.data):
-            raise UserError(
-                f"{self._setting('data')} must be one Tokenize step, or a dict from such steps to their weights."
-            )
-        for cache, weight in self.data.items():
-            setting = self._setting(f"weight for {cache.name}")
-            require_number(setting, weight, _WEIGHT, lambda weight: weight >= 0)
-        if not any(self.data.values()):
-            raise UserError(f"{self._setting('data')} has no weight above 0. Give at least one token cache a weight.")
-
-    def _check_numbers(self) -> None:
-        require_number(self._setting("tokens"), self.tokens, "a number above 0", lambda tokens: tokens > 0)
-        require_count(self._setting("log_every"), self.log_every)
-        require_counts(self, "batch_size", "keep_checkpoints", optional=True)
-        wanted = "a whole number from 0 to 2**32 - 1"
-        require_number(self._setting("seed"), self.seed, wanted, lambda seed: 0 <= seed < 2**32 and seed == int(seed))
-        for field in ("checkpoint_every", "checkpoint_minutes"):
-            if (interval := getattr(self, field)) is not None:
-                require_number(self._setting(field), interval, "a number above 0, or None", lambda value: value > 0)
+        run_training(self, None)
 
     def _require_known(self, *values: Any) -> None:
         if has_references(values):
             raise UserError(f"The size of {self.name} depends on an upstream result. Build its inputs first.")
-
-    def _setting(self, field: str) -> str:
-        return f"{self.name}: {field}"

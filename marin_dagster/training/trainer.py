@@ -1,6 +1,10 @@
-"""The compiled training step and the state that it carries. Nothing here touches a store."""
+"""The compiled training step and the state that it carries. Nothing here touches a store.
 
-from collections.abc import Callable, Sequence
+The step is written over the whole batch, so the mesh, microbatches, remat and kernels change its rounding alone.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,96 +12,216 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from marin_dagster.data.loader import Batch
 from marin_dagster.models import ModelConfig
+from marin_dagster.models.base import Aux
+from marin_dagster.models.execution import BATCH, Execution, executing
 from marin_dagster.training.heuristics import RunSize
+from marin_dagster.training.layout import optimizer_spec, weight_specs
 from marin_dagster.training.optimizers import Optimizer
 from marin_dagster.training.trees import named_arrays, named_leaves, with_arrays
+from marin_kernels import Backends
+from marin_kernels.checks import Case
 
+Arrays = dict[str, Any]
 Scalars = dict[str, jax.Array]
 
 
 class TrainState(NamedTuple):
-    model: dict[str, Any]  # Every array of the model by name, the pending router bias included.
+    model: Arrays  # Every array of the model by name, the pending router bias included.
     optimizer: Any
 
 
-def data_parallel_mesh(batch_size: int, devices: Sequence[Any]) -> Mesh:
-    """The most devices that the batch divides among evenly."""
-    count = max(count for count in range(1, len(devices) + 1) if batch_size % count == 0)
-    return Mesh(np.array(devices[:count]), ("data",), axis_types=(AxisType.Auto,))
-
-
 class Trainer:
-    """Holds a copy of the state on each device and splits each batch among them.
+    def __init__(
+        self,
+        config: ModelConfig,
+        optimizer: Optimizer,
+        size: RunSize,
+        mesh: Mesh,
+        *,
+        dtype: str = "float32",
+        fp8: bool = False,
+        microbatch_size: int | None = None,
+        execution: Execution | None = None,
+    ) -> None:
+        self.mesh, self._config, self._dtype, self._fp8 = mesh, config, jnp.dtype(dtype), fp8
+        self._microbatch_size = microbatch_size and int(microbatch_size)
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        self._batch_sharding = NamedSharding(mesh, PartitionSpec(None, BATCH))
 
-    The step is written over the whole batch, so the mesh changes its rounding and nothing else.
-    """
-
-    def __init__(self, config: ModelConfig, optimizer: Optimizer, size: RunSize, dtype: str, mesh: Mesh) -> None:
-        self._config = config
-        self._dtype = jnp.dtype(dtype)
-        self._batch_shape = (size.tokens_per_step // config.seq_len, config.seq_len)
-        self._batch_sharding = NamedSharding(mesh, PartitionSpec("data"))
-        self.state_sharding = NamedSharding(mesh, PartitionSpec())
-
-        self._skeleton = eqx.filter_eval_shape(config.init, key=jax.random.key(0))
-        arrays = named_arrays(self._skeleton)
+        self._plain = eqx.filter_eval_shape(config.init, key=jax.random.key(0))  # Without FP8's state.
+        self._skeleton = eqx.filter_eval_shape(self._fresh_model, jax.random.key(0)) if fp8 else self._plain
+        arrays, specs = named_arrays(self._skeleton), weight_specs(self._skeleton, mesh)
         groups = named_leaves(self._skeleton.parameter_groups())
-        self._groups = {name: groups[name] for name in arrays if groups[name] != "state"}
+        self._groups = {name: groups[name] for name in arrays if groups[name] not in ("state", "amax")}
+        self.amax_names = [name for name in arrays if groups[name] == "amax"]
         self._transform = optimizer.transform(size, self._groups)
         self._schedule = optimizer.schedule(size, optimizer.peak_learning_rate(size))
-        # Rebuilt without weak types, which a checkpoint cannot hold: fresh and resumed runs compile the same program.
-        self.state_shapes: TrainState = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), jax.eval_shape(self._start, arrays)
-        )
+        self.execution = replace(execution or Execution(), mesh=mesh if mesh.size > 1 else None, weight_specs=specs)
+
+        model = {name: self._placed(array, specs[name]) for name, array in arrays.items()}
+        moments = jax.eval_shape(self._transform.init, {name: arrays[name] for name in self._groups})
+        placed = {
+            name: self._placed(array, optimizer_spec(name, array.shape, model, mesh))
+            for name, array in named_arrays(moments).items()
+        }
+        self.state_shapes = TrainState(model, with_arrays(moments, placed))
+        self._shardings: TrainState = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
+
+    def use(self, backends: Backends) -> None:
+        self.execution = replace(self.execution, backends=backends)
 
     def initial_state(self, seed: int) -> TrainState:
-        def initialize(key: jax.Array) -> TrainState:
-            return self._start(named_arrays(self._config.init(key=key)))
+        def initialize(seed: jax.Array) -> TrainState:
+            with executing(self.execution):
+                return self._with_fresh_optimizer(named_arrays(self._fresh_model(jax.random.key(seed))))
 
-        return jax.jit(initialize, out_shardings=self.state_sharding)(jax.random.key(np.uint32(seed)))
+        return jax.jit(initialize, out_shardings=self._shardings)(np.uint32(seed))
 
-    def place(self, batch: Batch) -> Batch:
-        return jax.device_put(batch, self._batch_sharding)
+    def state_from(self, model: Arrays, optimizer: Arrays | None) -> TrainState:
+        """What is not given starts afresh: FP8's history, or the optimiser."""
 
-    def compile(self) -> Callable[[TrainState, Batch, np.int32], tuple[TrainState, Scalars]]:
-        """`step(state, batch, steps_taken)`. It consumes `state`, whose buffers hold the next one."""
-        ids = jax.ShapeDtypeStruct(self._batch_shape, jnp.int32)
-        weights = jax.ShapeDtypeStruct(self._batch_shape, jnp.float32)
-        batch = Batch(*(weights if field == "loss_weights" else ids for field in Batch._fields))  # type: ignore[arg-type]
-        step = jax.jit(
-            self._step,
-            in_shardings=(self.state_sharding, self._batch_sharding, self.state_sharding),
-            out_shardings=self.state_sharding,
-            donate_argnums=0,
-        )
-        return step.lower(self.state_shapes, batch, np.int32(0)).compile()
+        def complete(model: Arrays) -> TrainState:
+            histories = {name: jnp.zeros(self.state_shapes.model[name].shape) for name in self.amax_names}
+            return (
+                self._with_fresh_optimizer(histories | model)
+                if optimizer is None
+                else TrainState(histories | model, None)
+            )
 
-    def _start(self, arrays: dict[str, Any]) -> TrainState:
-        return TrainState(model=arrays, optimizer=self._transform.init(self._parameters(arrays)))
+        if optimizer is None:
+            return jax.jit(complete, out_shardings=self._shardings, donate_argnums=0)(model)
+        if model.keys() != self.state_shapes.model.keys():
+            model = jax.jit(complete, out_shardings=self._shardings._replace(optimizer=None), donate_argnums=0)(
+                model
+            ).model
+        return TrainState(model, with_arrays(self.state_shapes.optimizer, optimizer))
 
-    def _parameters(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        return {name: arrays[name] for name in self._groups}
+    def pass_size(self, batch_size: int) -> int:
+        """Sequences in one microbatch."""
+        return min(batch_size, self._microbatch_size or batch_size)
 
-    def _step(self, state: TrainState, batch: Batch, steps_taken: jax.Array) -> tuple[TrainState, Scalars]:
-        def model_with(parameters: dict[str, Any]) -> Any:
-            return with_arrays(self._skeleton, {**state.model, **parameters})
+    def place(self, batch_size: int, load: Callable[[Sequence[int]], Batch]) -> Batch:
+        """[microbatch, sequence, position] on the mesh. `load` is asked only for the rows that this process holds."""
+        shape = self._batch_shape(batch_size)
+        indices: Any = self._batch_sharding.addressable_devices_indices_map(shape).values()
+        own = sorted({row for index in indices for row in range(shape[1])[index[1]]})
+        loaded = load([first + row for first in range(0, batch_size, shape[1]) for row in own])
 
-        def objective(parameters: dict[str, Any]) -> tuple[jax.Array, Any]:
-            model = model_with(parameters)
-            return model.loss(batch.tokens, batch.targets, batch.segment_ids, batch.loss_weights, dtype=self._dtype)
+        def spread(rows: np.ndarray) -> jax.Array:
+            def shard(index: Any) -> np.ndarray:
+                wanted = range(shape[1])[index[1]]
+                return rows.reshape(shape[0], len(own), -1)[:, own.index(wanted[0]) :][:, : len(wanted)]
 
-        parameters = self._parameters(state.model)
-        (loss, aux), gradients = jax.value_and_grad(objective, has_aux=True)(parameters)
+            return jax.make_array_from_callback(shape, self._batch_sharding, shard)
+
+        return Batch(*map(spread, loaded))  # type: ignore[arg-type]
+
+    def trace(self, batch_size: int, cases: set[Case] | None = None) -> jax.stages.Traced:
+        """Of `step(state, batch, optimizer_steps)`, which consumes `state`. `cases` gets the kernels that it uses."""
+        execution = replace(self.execution, microbatches=self._batch_shape(batch_size)[0], cases=cases)
+
+        def step(state: TrainState, batch: Batch, count: jax.Array) -> tuple[TrainState, Scalars]:
+            with executing(execution):
+                return self._step(state, batch, count)
+
+        count = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._whole)
+        jitted = jax.jit(step, out_shardings=(self._shardings, self._whole), donate_argnums=0)
+        return jitted.trace(self.state_shapes, self._abstract_batch(batch_size), count)
+
+    def compile(self, batch_size: int) -> Callable[[TrainState, Batch, np.int32], tuple[TrainState, Scalars]]:
+        return self.trace(batch_size).lower().compile()
+
+    def compile_scoring(self, batch_size: int) -> Callable[[Arrays, Batch], tuple[jax.Array, jax.Array]]:
+        """`score(model arrays, one microbatch)`: the summed cross-entropy and loss weight, outside training."""
+
+        def score(arrays: Arrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
+            with executing(self.execution):
+                model, rows = with_arrays(self._plain, arrays), (field[0] for field in batch)
+                _, aux = model.loss(*rows, dtype=self._dtype, training=False, total_weight=jnp.ones(()))
+                return aux.metrics["cross_entropy"], batch.loss_weights.sum()
+
+        shapes = (self.state_shapes.model, self._abstract_batch(batch_size))
+        return jax.jit(score, out_shardings=self._whole).lower(*shapes).compile()
+
+    def _placed(self, array: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+        """Without a weak type, which a checkpoint cannot hold: fresh and resumed runs compile the same program."""
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(self.mesh, spec))
+
+    def _fresh_model(self, key: jax.Array) -> Any:
+        model = self._config.init(key=key)
+        return model.with_fp8() if self._fp8 else model
+
+    def _with_fresh_optimizer(self, arrays: Arrays) -> TrainState:
+        return TrainState(arrays, self._transform.init({name: arrays[name] for name in self._groups}))
+
+    def _batch_shape(self, batch_size: int) -> tuple[int, int, int]:
+        return batch_size // self.pass_size(batch_size), self.pass_size(batch_size), self._config.seq_len
+
+    def _abstract_batch(self, batch_size: int) -> Any:
+        dtypes = (jnp.float32 if field == "loss_weights" else jnp.int32 for field in Batch._fields)
+        shape = self._batch_shape(batch_size)
+        return Batch._make(jax.ShapeDtypeStruct(shape, dtype, sharding=self._batch_sharding) for dtype in dtypes)
+
+    def _step(self, state: TrainState, batch: Batch, count: jax.Array) -> tuple[TrainState, Scalars]:
+        loss, aux, gradients = self._gradients(state.model, batch)
+        histories = {name: gradients.pop(name) for name in self.amax_names}
+        parameters = {name: state.model[name] for name in self._groups}
         updates, optimizer_state = self._transform.update(gradients, state.optimizer, parameters)
-        model = model_with(optax.apply_updates(parameters, updates)).after_step(aux)
+        parameters = optax.apply_updates(parameters, updates)
+        model = with_arrays(self._skeleton, state.model | parameters | histories).after_step(aux)
+        squares = {name: jnp.sum(jnp.square(gradient)) for name, gradient in gradients.items()}
+        by_group = {
+            group: sum(squares[name] for name in squares if self._groups[name] == group)
+            for group in self._groups.values()
+        }
         scalars = {
             **aux.metrics,
+            **model.step_metrics(aux),
             "loss": loss,
-            "learning_rate": self._schedule(steps_taken),
-            "gradient_norm": optax.tree.norm(gradients),
+            "learning_rate": self._schedule(count),
+            "gradient_norm": jnp.sqrt(sum(by_group.values())),
+            **{f"gradient_norm/{group}": jnp.sqrt(total) for group, total in by_group.items()},
+            "parameter_norm": optax.tree.norm(parameters),
+            "update_norm": optax.tree.norm(updates),
         }
         return TrainState(model=named_arrays(model), optimizer=optimizer_state), scalars
+
+    def _gradients(self, arrays: Arrays, batch: Batch) -> tuple[jax.Array, Aux, Arrays]:
+        total_weight, varied = (
+            batch.loss_weights.sum(),
+            {name: arrays[name] for name in (*self._groups, *self.amax_names)},
+        )
+
+        def objective(varied: Arrays, rows: Batch) -> tuple[jax.Array, Aux]:
+            return with_arrays(self._skeleton, arrays | varied).loss(
+                *rows, dtype=self._dtype, total_weight=total_weight
+            )
+
+        def one_pass(totals: Any, rows: Batch) -> tuple[Any, Any]:
+            outcome, gradients = jax.value_and_grad(objective, has_aux=True)(varied, rows)
+            gradients = self._where_weights_lie(gradients)
+            if totals is not None:
+                gradients = {
+                    name: (jnp.maximum if name in self.amax_names else jnp.add)(totals[name], gradients[name])
+                    for name in totals
+                }
+            return gradients, outcome
+
+        if len(batch.tokens) == 1:
+            gradients, (loss, aux) = one_pass(None, Batch(*(field[0] for field in batch)))
+            return loss, aux, gradients
+        zeros = self._where_weights_lie(jax.tree.map(jnp.zeros_like, varied))
+        gradients, (losses, parts) = jax.lax.scan(one_pass, zeros, batch)
+        aux = jax.tree.map(lambda x: x.mean(axis=0) if jnp.issubdtype(x.dtype, jnp.floating) else x[-1], parts)
+        metrics = aux.metrics | {"cross_entropy": parts.metrics["cross_entropy"].sum()}
+        return losses.sum(), aux._replace(metrics=metrics), gradients
+
+    def _where_weights_lie(self, arrays: Mapping[str, jax.Array]) -> Arrays:
+        if self.mesh.size == 1:
+            return dict(arrays)
+        specs = self.execution.weight_specs
+        return {name: jax.lax.with_sharding_constraint(array, specs[name]) for name, array in arrays.items()}

@@ -1,16 +1,21 @@
-"""The hyperball optimisers as optax transforms.
+"""The optimisers' arithmetic, as optax transforms.
 
 The last two axes of an array are a matrix. Leading axes are stacks (layers, experts), whose members never mix.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 
 from marin_dagster.core import UserError
+from marin_dagster.models.execution import current, mesh_axes
+from marin_dagster.models.parallel import on_each_device
+from marin_kernels.blocks import pad_axis
 
 # (a, b, c) of X ← aX + (bG + cG²)X, one row a round. They push singular values near 1, not onto it.
 NEWTON_SCHULZ = (
@@ -29,17 +34,6 @@ class HyperballState(NamedTuple):
 
 class MuonState(NamedTuple):
     momentum: Any
-
-
-def warmup_then_decay(peak: float, steps: int, warmup_steps: int, final_fraction: float) -> optax.Schedule:
-    """Rises to `peak` at `warmup_steps` and falls until `steps`. Neither the first step nor the last has rate 0."""
-
-    def schedule(count: Any) -> jax.Array:
-        rising = (count + 1) / (warmup_steps + 1)
-        remaining = jnp.maximum(steps - count, 0) / (steps - warmup_steps)
-        return peak * jnp.where(count < warmup_steps, rising, final_fraction + (1 - final_fraction) * remaining)
-
-    return schedule
 
 
 def hyperball(learning_rate: optax.Schedule) -> optax.GradientTransformation:
@@ -75,15 +69,37 @@ def orthogonalize(matrices: jax.Array) -> jax.Array:
     return wide.mT if tall else wide
 
 
-def muon_direction(momentum: float) -> optax.GradientTransformation:
-    """Nesterov momentum, orthogonalized."""
+def orthogonalize_sharded(matrices: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Devices trade pieces of every matrix for a few whole ones, so that no round needs a collective."""
+    entries = (*spec, *[None] * (matrices.ndim - len(spec)))
+    sides = [(side, axes) for side in (1, 2) if (axes := mesh_axes(entries[side - 3]))]
+
+    def local(pieces: jax.Array) -> jax.Array:
+        stack = pieces.reshape(-1, *pieces.shape[-2:])
+        count, stack = len(stack), pad_axis(stack, 0, math.prod(current().size(*axes) for _, axes in sides))
+        for side, axes in sides:
+            stack = jax.lax.all_to_all(stack, axes, 0, side, tiled=True)
+        stack = orthogonalize(stack)
+        for side, axes in reversed(sides):
+            stack = jax.lax.all_to_all(stack, axes, side, 0, tiled=True)
+        return stack[:count].reshape(pieces.shape)
+
+    return on_each_device(local, (spec,), spec)(matrices)
+
+
+def muon_direction(momentum: float, rms: float | None = None) -> optax.GradientTransformation:
+    """Nesterov momentum, orthogonalized. With `rms`, scaled so that its entries are about that size."""
+
+    def direction(name: str, matrices: jax.Array) -> jax.Array:
+        unit = orthogonalize_sharded(matrices, current().weight_specs.get(name, PartitionSpec()))
+        return unit if rms is None else unit * (rms * math.sqrt(max(matrices.shape[-2:])))
 
     def init(params: Any) -> MuonState:
         return MuonState(momentum=jax.tree.map(jnp.zeros_like, params))
 
     def update(gradients: Any, state: MuonState, params: Any = None) -> tuple[Any, MuonState]:
         velocity = jax.tree.map(lambda m, g: momentum * m + g, state.momentum, gradients)
-        directions = jax.tree.map(lambda m, g: orthogonalize(momentum * m + g), velocity, gradients)
+        directions = {name: direction(name, momentum * velocity[name] + gradients[name]) for name in gradients}
         return directions, MuonState(momentum=velocity)
 
     return optax.GradientTransformation(init, update)

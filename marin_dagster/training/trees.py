@@ -16,16 +16,20 @@ from marin_dagster.core import UserError
 Tree = TypeVar("Tree")
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """Every leaf by name, in flattening order. A NamedArray gives the raw array inside it."""
-    leaves: dict[str, Any] = {}
+def named_nodes(tree: Any) -> dict[str, Any]:
+    """Every NamedArray and every other leaf by name, in flattening order."""
+    nodes: dict[str, Any] = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, hax.NamedArray)):
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if name in leaves:
+        if name in nodes:
             raise UserError(f"Two arrays would both be saved as {name}. Rename the field or dict key of one.")
-        for leaf in jax.tree.leaves(node):
-            leaves[name] = leaf
-    return leaves
+        nodes[name] = node
+    return nodes
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The same, where a NamedArray gives the raw array inside it."""
+    return {name: leaf for name, node in named_nodes(tree).items() for leaf in jax.tree.leaves(node)}
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:

@@ -67,7 +67,8 @@ def test_the_order_is_fixed_for_ever_even_at_a_trillion_tokens():
     sizes = {"num_tokens": 10**12, "bos_id": None, "eos_id": 0, "tokenizer_digest": "t"}
     caches = [(SimpleNamespace(digest=digest, **sizes), weight) for digest, weight in (("a", 1), ("b", 2))]
     loader = MixtureLoader(caches, seq_len=128, seed=7)
-    assert [loader.locate(position) for position in (0, 1, 2, 10**13)] == [
+    located = [loader.locate(position) for position in (0, 1, 2, 10**13)]
+    assert [(component, first / 128) for component, [(first, _)] in located] == [
         (1, 5799134135),
         (0, 4538165476),
         (1, 1470686802),
@@ -80,7 +81,7 @@ def test_each_epoch_holds_every_sequence_once_in_a_new_order(cache_of, texts, bo
     small_shards()
     cache = cache_of(texts, bos_token)
     loader = MixtureLoader([(cache, 1)], seq_len=16, seed=0)
-    [size] = loader.sequences_per_epoch
+    [size] = loader.pieces_per_epoch
     targets = cache.read(1 if bos_token else 0, cache.num_tokens)
     assert 0 <= len(targets) - size * 16 < 16
     first, second = (loader.batch(epoch * size, size).targets.tolist() for epoch in (0, 1))

@@ -2,17 +2,23 @@
 
 import json
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
+from marin_dagster.core import plan
 from marin_dagster.data import Ingest, Tokenize, Tokenizer
 from marin_dagster.models import GrugMoe, ModelConfig
 from marin_dagster.models.base import Aux, LanguageModel
 from marin_dagster.training import MuonH, Optimizer, Train
+from marin_dagster.training.feed import Feed
+from marin_dagster.training.metrics import read_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,3 +91,41 @@ def grug_run(data, **overrides):
     optimizer = MuonH(learning_rate=0.03, adam_learning_rate=0.01)
     settings = {"model": model, "tokens": 3072, "batch_size": 4, "optimizer": optimizer, "checkpoint_every": 1024}
     return Train("grug", data=data, **{**settings, **overrides})
+
+
+class Fault(Exception):
+    pass
+
+
+@contextmanager
+def in_loader(step, action):
+    """Calls `action` when that step's batch is loaded, which is a few steps ahead of training."""
+    real = Feed.rows
+
+    def rows(feed, taken, wanted):
+        if taken == step - 1:
+            action()
+        return real(feed, taken, wanted)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Feed, "rows", rows)
+        yield
+
+
+@contextmanager
+def loader_fails_in(step):
+    with in_loader(step, Mock(side_effect=Fault)), pytest.raises(Fault):
+        yield
+
+
+def children(run, store):
+    return store.children(plan([run], store)[-1].key, run.name)
+
+
+def mathematics(artifact):
+    timings = ("tokens_per_second", "data_wait_seconds")
+    return [{name: value for name, value in row.items() if name not in timings} for row in read_metrics(artifact)]
+
+
+def losses(artifact):
+    return [row["loss"] for row in read_metrics(artifact)]

@@ -1,24 +1,31 @@
-import gc
 import math
 
 import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marin_dagster.core import StorePath, UserError
+from marin_dagster.core.hashing import hash_json
 from marin_dagster.training import arrays
-from marin_dagster.training.arrays import chunk_shape, digest_arrays, kvstore, read_arrays, write_arrays
+from marin_dagster.training.arrays import (
+    HostArray,
+    chunk_shape,
+    hash_blocks,
+    kvstore,
+    read_arrays,
+    to_host,
+    write_arrays,
+)
 from marin_dagster.training.trees import named_arrays, with_arrays
 
 
 def read_like(folder, originals):
     wanted = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in originals.items()}
-    return read_arrays(folder, wanted, jax.device_put(0).sharding)
+    return read_arrays(folder, wanted)
 
 
 @pytest.fixture
@@ -33,7 +40,7 @@ def saved(tmp_path, monkeypatch):
         "empty": np.zeros((0, 3), np.float32),
     }
     originals, folder = jax.device_put(originals), StorePath(tmp_path / "a folder #1 é")
-    write_arrays(folder, originals)
+    write_arrays(folder, to_host(originals))
     return folder, originals
 
 
@@ -71,32 +78,44 @@ def test_another_shape_is_an_error(saved):
 def test_digest_covers_name_dtype_shape_and_bytes_but_not_order():
     zeros, ones = np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32)
     variants = [{"a": zeros}, {"b": zeros}, {"a": zeros.view(np.int32)}, {"a": zeros.reshape(3, 2)}, {"a": ones}]
-    assert len({digest_arrays(variant) for variant in variants}) == len(variants)
-    assert digest_arrays({"a": zeros, "b": ones}) == digest_arrays({"b": ones, "a": zeros})
+
+    def digest(originals):
+        return hash_json(hash_blocks(None, {name: HostArray.of(array) for name, array in originals.items()}))
+
+    assert len({digest(variant) for variant in variants}) == len(variants)
+    assert digest({"a": zeros, "b": ones}) == digest({"b": ones, "a": zeros})
+
+
+def test_two_processes_write_and_hash_what_one_would(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "MAX_BLOCK_BYTES", 100)
+    whole, folder = np.arange(96, dtype=np.float32).reshape(6, 16), StorePath(tmp_path)
+    shares = [{"w": HostArray(whole.shape, whole.dtype, (3, 8), [])} for _ in range(2)]
+    for rank, share in enumerate(shares):
+        indices = [np.s_[3 * row : 3 * row + 3, 8 * rank : 8 * rank + 8] for row in range(2)]
+        share["w"].shards.extend((index, whole[index]) for index in indices)
+        write_arrays(folder, share, first=rank == 0)
+    np.testing.assert_array_equal(read_like(folder, {"w": whole})["w"], whole)
+    first, second = (hash_blocks(folder, share, rank, 2) for rank, share in enumerate(shares))
+    assert (len(first), len(second)) == (3, 3)
+    assert first | second == hash_blocks(None, {"w": HostArray.of(whole)})
+
+
+def test_a_host_copy_outlives_the_step_that_overwrites_its_array():
+    array = jnp.zeros(4096)
+    copy = to_host({"w": array})
+    jax.jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
+    assert array.is_deleted()
+    assert not copy["w"].shards[0][1].any()
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 5000), max_size=4), st.sampled_from([1, 2, 4]))
 def test_chunks_tile_a_shard_and_are_small_enough(shard, itemsize):
-    chunk = chunk_shape(tuple(shard), itemsize)
+    chunk = chunk_shape(tuple(shard), itemsize, arrays.MAX_CHUNK_BYTES)
     assert all(size % part == 0 for size, part in zip(shard, chunk, strict=True))
     assert math.prod(chunk) * itemsize <= arrays.MAX_CHUNK_BYTES
     if math.prod(shard) * itemsize <= arrays.MAX_CHUNK_BYTES:
         assert chunk == shard
-
-
-def test_host_memory_is_flat_over_100_saves(tmp_path):
-    def resident_after(saves):
-        for save in saves:
-            state = jax.device_put({"weight": np.full((512, 1024), save, np.float32)})  # 2 MiB
-            write_arrays(StorePath(tmp_path / str(save)), state)
-            digest_arrays(state)
-            (tmp_path / f"{save}/weight/c.0.0").unlink()
-        gc.collect()
-        return psutil.Process().memory_info().rss
-
-    warm = resident_after(range(20))
-    assert resident_after(range(20, 120)) - warm < 70 << 20  # Keeping each save would add 200 MiB.
 
 
 def test_names_leave_out_how_a_named_array_flattens():

@@ -12,8 +12,9 @@ from marin_dagster.data.cache import TokenCache
 from marin_dagster.data.loader import MixtureLoader
 from marin_dagster.training import MuonH
 from marin_dagster.training.checkpoints import load_checkpoint
+from marin_dagster.training.layout import arrange
 from marin_dagster.training.metrics import read_metrics
-from marin_dagster.training.trainer import Trainer, data_parallel_mesh
+from marin_dagster.training.setup import make_trainer
 from marin_dagster.training.trees import named_arrays, named_leaves
 from tests.training.lab import Bigram, Sgd, bigram_run, grug_run, token_cache
 
@@ -84,8 +85,9 @@ def test_a_checkpoint_is_another_steps_input(build, tokens):
 
 
 def test_saving_and_logging_leave_the_digest_alone(build, tokens, unbroken_bigram):
-    saved_often = build(bigram_run(tokens, checkpoint_every=448, checkpoint_minutes=1e-9, log_every=5))
-    assert [child.result["step"] for child in saved_often.children()] == [5, 7, 10]
+    saved_often = build(bigram_run(tokens, checkpoint_every=448, checkpoint_minutes=1e-9, keep_timed_checkpoints=None))
+    reasons = {child.result["step"]: child.metrics["saved_for"] for child in saved_often.children()}
+    assert (reasons.pop(7), set(reasons.values())) == ("tokens", {"time"})
     assert unbroken_bigram.children() == []
     assert (saved_often.key, saved_often.digest) == (unbroken_bigram.key, unbroken_bigram.digest)
 
@@ -118,10 +120,10 @@ def test_seed_and_dtype_reach_the_run(build, tokens, unbroken_bigram):
 
 def test_a_step_consumes_its_state(finished, tokens):
     run = bigram_run(tokens)
-    trainer = Trainer(run.model, run.optimizer, run.size, run.dtype, data_parallel_mesh(4, jax.devices()))
-    batch = MixtureLoader([(TokenCache(finished.build(tokens)), 1)], seq_len=16, seed=0).batch(0, 4)
+    trainer = make_trainer(run, arrange(run.mesh.shape(1, [4]), jax.devices()), "cpu")
+    loader = MixtureLoader([(TokenCache(finished.build(tokens)), 1)], seq_len=16, seed=0)
     state = trainer.initial_state(0)
-    trainer.compile()(state, trainer.place(batch), np.int32(0))
+    trainer.compile(4)(state, trainer.place(4, loader.rows), np.int32(0))
     assert all(array.is_deleted() for array in jax.tree.leaves(state))
 
 

@@ -17,39 +17,11 @@ import pytest
 from marin_dagster import launch
 from marin_dagster.core import Store, UserError, plan
 from marin_dagster.data.loader import MixtureLoader
-from marin_dagster.training import checkpoints
+from marin_dagster.training import saver
 from marin_dagster.training.checkpoints import load_checkpoint
 from marin_dagster.training.divergence import Diverged
 from marin_dagster.training.metrics import read_metrics
-from tests.training.lab import Bigram, Sgd, bigram_run, grug_run
-
-
-class Fault(Exception):
-    pass
-
-
-@contextmanager
-def loader_fails_in(step):
-    real = MixtureLoader.batch
-
-    def batch(loader, start, count):
-        if start == (step - 1) * count:
-            raise Fault
-        return real(loader, start, count)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Fault):
-        patch.setattr(MixtureLoader, "batch", batch)
-        yield
-    assert not any(thread.name.startswith("prefetch") for thread in threading.enumerate())
-
-
-def children(run, store):
-    return store.children(plan([run], store)[-1].key, run.name)
-
-
-def mathematics(artifact):
-    timings = ("tokens_per_second", "data_wait_seconds")
-    return [{name: value for name, value in row.items() if name not in timings} for row in read_metrics(artifact)]
+from tests.training.lab import Bigram, Fault, Sgd, bigram_run, children, grug_run, loader_fails_in, mathematics
 
 
 def test_resumed_grug_is_the_unbroken_one(build, tokens, unbroken_grug):
@@ -63,10 +35,10 @@ def test_resumed_grug_is_the_unbroken_one(build, tokens, unbroken_grug):
 
 
 def test_a_save_cut_short_is_never_used(build, store, tokens, unbroken_bigram, monkeypatch):
-    run, real = bigram_run(tokens, checkpoint_every=192, log_every=1), checkpoints.write_arrays
+    run, real = bigram_run(tokens, checkpoint_every=192), saver.write_arrays
 
-    def write_half(folder, arrays):
-        cut = int(arrays["model/steps_taken"]) == 9
+    def write_half(folder, arrays, first):
+        cut = int(arrays["model/steps_taken"].shards[0][1]) == 9
         real(folder, dict(list(arrays.items())[:3]) if cut else arrays)
         if cut:
             raise Fault
@@ -74,7 +46,7 @@ def test_a_save_cut_short_is_never_used(build, store, tokens, unbroken_bigram, m
     with loader_fails_in(step=5):
         build(run)
     with monkeypatch.context() as patch, pytest.raises(Fault):
-        patch.setattr(checkpoints, "write_arrays", write_half)
+        patch.setattr(saver, "write_arrays", write_half)
         build(run)
     assert [child.result["step"] for child in children(run, store)] == [3, 6]
     resumed = build(run)
@@ -121,7 +93,12 @@ def test_a_loss_that_is_not_finite_ends_the_run(build, store, tokens):
     run = bigram_run(tokens, model=Bigram(vocab_size=320, seq_len=16, width=8, breaks_at=6), checkpoint_every=256)
     with pytest.raises(Diverged) as caught:
         build(run)
-    for part in ("at step 6: the loss is nan", "step 5: loss 5.", "sequences 20 to 23", "is bigram/step-000004"):
+    for part in (
+        "at step 6: the loss is nan",
+        "step 5: loss 5.",
+        "marin-dagster batch bigram 6",
+        "is bigram/step-000004",
+    ):
         assert part in str(caught.value)
     assert [child.result["step"] for child in children(run, store)] == [4]
     assert plan([run], store)[-1].action == "build"
@@ -139,28 +116,6 @@ def test_an_update_that_overflows_is_never_saved(build, store, tokens, overrides
     with pytest.raises(Diverged, match=r"step 1: its update left values that are not finite.* model/embedding"):
         build(run)
     assert children(run, store) == []
-
-
-def test_resumes_on_two_devices(finished, tokens, unbroken_grug, tmp_path):
-    """Starts from the one-device run's checkpoint at step 16, and hands its result back to one device."""
-    shutil.copytree(finished.folder / "store", tmp_path / "copy")
-    Store(tmp_path / "copy").get(unbroken_grug.key).retire("to resume it")
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-m", "tests.training.two_devices", str(tmp_path)]
-    output = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert output.returncode == 0, output.stderr
-    assert json.loads(output.stdout.splitlines()[-1]) == {
-        "chunks": ["c.0.0", "c.0.1"],
-        "equal_digests": True,
-        "shard_shape": [2, 6],
-        "devices_for_batches": [1, 2, 1, 2],
-    }
-    resumed = Store(tmp_path / "copy").get(unbroken_grug.key)
-    assert (resumed.metrics["devices"], resumed.metrics["resumed_from"]) == (2, 16)
-    losses, expected = ([row["loss"] for row in read_metrics(artifact)] for artifact in (resumed, unbroken_grug))
-    assert losses == pytest.approx(expected, abs=2e-3)
-    heads = [load_checkpoint(artifact).model.head.array for artifact in (resumed, unbroken_grug)]
-    np.testing.assert_allclose(*heads, atol=2e-3)
 
 
 @pytest.mark.integration

@@ -58,7 +58,7 @@ def lab(tmp_path, tokenizer_folder):
 
 def mixture_of(data, store):
     train = Train("model", model=GrugMoe.cpu(64), data=data, tokens=2048, batch_size=8)
-    return {cache.name: weight for cache, weight in plan([train], store)[-1].resolved.mixture.items()}
+    return {cache.name: weight for cache, weight in plan([train], store)[-1].resolved.data.items()}
 
 
 def test_a_bucket_is_what_tokenize_gives_for_its_documents(any_store, lab, tmp_path, small_shards, monkeypatch):
