@@ -34,7 +34,9 @@ def dense(remat):
 
     @eqx.filter_jit(donate="all-except-first")
     def step(example, model, moments):
-        loss, gradients = eqx.filter_value_and_grad(lambda model: model.compute_next_token_loss(example).scalar())(model)
+        loss, gradients = eqx.filter_value_and_grad(lambda model: model.compute_next_token_loss(example).scalar())(
+            model
+        )
         updates, moments = optimizer.update(gradients, moments, model)
         return loss, eqx.apply_updates(model, updates), moments
 

@@ -6,6 +6,7 @@ installed into an environment of its own under $MARIN_HOME, unless `--levanter P
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -35,7 +36,9 @@ SIZES = {name: DENSE[name] for name in DENSE if name != "batch"}
 LLAMA = Llama(**SIZES, kv_heads=DENSE["heads"], head_dim=DENSE["width"] // DENSE["heads"])
 GRUG = GrugMoe.july_recipe(512, experts=16, vocab_size=8192, seq_len=512)
 ON_AN_ACCELERATOR = {
-    "dense": Llama(vocab_size=32_768, seq_len=4096, width=2048, layers=16, heads=16, kv_heads=4, head_dim=128, mlp_width=8192),
+    "dense": Llama(
+        vocab_size=32_768, seq_len=4096, width=2048, layers=16, heads=16, kv_heads=4, head_dim=128, mlp_width=8192
+    ),
     "moe": GrugMoe.july_recipe(2048, layers=8, experts=32, seq_len=4096),
 }
 
@@ -47,7 +50,14 @@ def random_batch(model, rows):
 
 
 def declared(model, batch, steps=1000, data=None, **settings):
-    return Train("run", model=model, data=data or Stored("unread"), tokens=steps * batch * model.seq_len, batch_size=batch, **settings)
+    return Train(
+        "run",
+        model=model,
+        data=data or Stored("unread"),
+        tokens=steps * batch * model.seq_len,
+        batch_size=batch,
+        **settings,
+    )
 
 
 def bare_steps(train):
@@ -113,7 +123,10 @@ def beside_levanter(python):
         "moe256_cost": ("experts256", "dense_layer"),
     }
     by = {clock: {name: raw[a][clock] / raw[b][clock] for name, (a, b) in pairs.items()} for clock in ("wall", "cpu")}
-    speeds = {"dense": DENSE["batch"] * DENSE["seq_len"] / raw["dense"]["wall"], "experts16": TOKENS / raw["experts16"]["wall"]}
+    speeds = {
+        "dense": DENSE["batch"] * DENSE["seq_len"] / raw["dense"]["wall"],
+        "experts16": TOKENS / raw["experts16"]["wall"],
+    }
     return by["wall"], {**raw, "ratios_by_cpu_time": by["cpu"], "tokens_per_second": speeds, "peer": versions}
 
 
@@ -163,6 +176,8 @@ def main():
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--levanter", metavar="PYTHON")
     args = parser.parse_args()
+    if Train.job_environment.keys() - os.environ.keys():  # As a job runs. The peer inherits it too.
+        os.execve(sys.executable, sys.orig_argv, {**Train.job_environment, **os.environ})
     if jax.default_backend() == "cpu":
         parts = [beside_levanter(args.levanter or levanter_python()), against_matmul(), against_a_bare_loop()]
     else:

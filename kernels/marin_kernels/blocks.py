@@ -38,7 +38,7 @@ def cut_into_blocks(sizes: Array, rows: int, block: int) -> Blocks:
     return Blocks(ends[-1], group, start, last_rows[group] - start)
 
 
-def block_size(rows: int, groups: int) -> int:
+def block_size(rows: float, groups: int) -> int:
     """Large blocks multiply faster but waste more rows at the end of each group."""
     mean = rows / groups
     blocks = math.ceil(mean / min(max(128, mean / 8), 512))

@@ -29,6 +29,10 @@ class _Plan(NamedTuple):
     method: str
     backends: Backends
 
+    def local(self, x: Array, chosen: Array, weights: Array, experts: Experts) -> Array:
+        fill = 1 if self.axis is None else 1 / (lax.axis_size(self.axis) if self.method == "ring" else _HEADROOM)
+        return expert_mlp(x, chosen, weights, *experts, fill=fill, backends=self.backends)
+
 
 def parallel_expert_mlp(
     x: Array,
@@ -61,7 +65,7 @@ def parallel_expert_mlp(
 def _dispatched(plan: _Plan, x: Array, chosen: Array, weights: Array, experts: Experts) -> Array:
     def run(rows: tuple, chosen: Array, weights: Array, _: Any) -> tuple[Array, Array | None, None]:
         inputs = _unpack(rows[0], fp8.FORWARD, x.dtype)
-        return expert_mlp(inputs, chosen, weights, *experts, backends=plan.backends), None, None
+        return plan.local(inputs, chosen, weights, experts), None, None
 
     return _exchange(plan, run, (_pack(x, fp8.FORWARD, experts),), chosen, weights, len(experts[0]), None)[0].astype(
         x.dtype
@@ -73,7 +77,7 @@ def _backward(plan: _Plan, saved: tuple, d_out: Array) -> tuple:
 
     def run(rows: tuple, chosen: Array, weights: Array, totals: Experts) -> tuple[Array, Array, Experts]:
         def local(inputs: Array, weights: Array, experts: Experts) -> Array:
-            return expert_mlp(inputs, chosen, weights, *experts, backends=plan.backends)
+            return plan.local(inputs, chosen, weights, experts)
 
         _, pull_back = jax.vjp(local, _unpack(rows[0], fp8.FORWARD, x.dtype), weights, experts)
         d_inputs, d_weights, (d_gate, d_up, d_down, seen) = pull_back(_unpack(rows[1], fp8.GRADIENT, x.dtype))

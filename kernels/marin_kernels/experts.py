@@ -32,6 +32,7 @@ def expert_mlp(
     amax: Array | None = None,
     *,
     block: int | None = None,
+    fill: float = 1.0,
     backends: Backends = PORTABLE,
 ) -> Array:
     """For each token, the sum over its chosen experts e of weight · (silu(x·gate[e]) ⊙ x·up[e])·down[e].
@@ -44,6 +45,7 @@ def expert_mlp(
         down: [experts, expert_width, width].
         amax: [3, 3] to multiply in FP8: a row each for gate, up and down, as in `fp8_matmul`.
         block: rows per matmul in the portable kernel. Any routing gives the right result with any block.
+        fill: the share of `chosen` that is expected to name an expert. It too affects only speed.
     """
     if x.ndim != 2 or chosen.ndim != 2 or chosen.shape != weights.shape or len(chosen) != len(x):
         raise ValueError(
@@ -60,7 +62,7 @@ def expert_mlp(
     if chosen.size == 0:
         return jnp.zeros_like(x)
     if amax is None and backends.experts == "portable":
-        return portable_experts(x, chosen, weights, gate, up, down, block)
+        return portable_experts(x, chosen, weights, (gate, up, down), block, fill * chosen.size, backends.large_blocks)
     if amax is None and backends.experts == "reference":
         return expert_mlp_reference(x, chosen, weights, gate, up, down).astype(x.dtype)
     return _in_sorted_rows(backends, x, chosen, weights, (gate, up, down), amax)

@@ -45,6 +45,11 @@ def _matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
 
+def _outer(a: Array, b: Array) -> Array:
+    """aᵀ·b, without the transposed copy of `a` that `a.mT` costs on CPU."""
+    return lax.dot_general(a.astype(b.dtype), b, (((1,), (1,)), ((0,), (0,))), preferred_element_type=jnp.float32)
+
+
 def _scores(scale: float, window: Array, q: Array, k: Array, segments: Array, i: Array | int, j: Array | int) -> Array:
     """Query block i against key block j: [kv_heads, group·block, block], -inf where masked."""
     block = segments.shape[1]
@@ -107,8 +112,8 @@ def _backward(scale: float, saved: tuple, d_out: Array) -> tuple:
             d_scores = probs * (_matmul(d_out[i], v[j].mT) - expected[i]) * scale
             return (
                 d_q + _matmul(d_scores, k[j]),
-                add(d_k, _matmul(d_scores.mT, q[i]), j),
-                add(d_v, _matmul(probs.mT, d_out[i]), j),
+                add(d_k, _outer(d_scores, q[i]), j),
+                add(d_v, _outer(probs, d_out[i]), j),
             )
 
         d_q, d_k, d_v = lax.fori_loop(first[i], i + 1, key_block, (jnp.zeros(q.shape[1:], jnp.float32), *d_kv))

@@ -56,6 +56,7 @@ class _Started(Job):
             **QUIET,
             **off_tpu,
             "PYTHONHASHSEED": "0",
+            **spec.step.job_environment,
             **os.environ,
             "PYTHONUNBUFFERED": "1",
             **profile.environment(),

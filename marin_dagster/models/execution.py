@@ -43,6 +43,10 @@ class Execution:
     weight_specs: Mapping[str, PartitionSpec] = field(default_factory=dict)  # By the names that an optimiser sees.
     cases: set[Case] | None = None  # If given, collects each use of a kernel, for it to be checked.
 
+    @property
+    def on_one_cpu(self) -> bool:
+        return self.mesh is None and not self.backends.large_blocks
+
     def size(self, *axes: str) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes) if self.mesh else 1
 

@@ -24,6 +24,7 @@ Blank = Callable[..., NamedArray]
 """Makes a placeholder from axis sizes."""
 
 AMAX_HISTORY = 16  # Steps.
+_CPU_BLOCK = 512  # Tokens. On CPU, a weight's gradient is a third faster as a sum of such blocks' products.
 
 
 @jax.custom_vjp
@@ -34,7 +35,12 @@ def _matmul(rows: Array, weight: Array) -> Array:
 def _matmul_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     """Autodiff would compute (d_outᵀ·rows)ᵀ, whose transposed copies cost a tenth of a step or more on CPU."""
     rows, weight = saved
-    d_weight = jax.lax.dot_general(rows, d_out, (((0,), (0,)), ((), ())), preferred_element_type=weight.dtype)
+    blocks = len(rows) // _CPU_BLOCK
+    if blocks > 1 and len(rows) % _CPU_BLOCK == 0 and current().on_one_cpu:
+        left, right = (x.reshape(blocks, _CPU_BLOCK, -1) for x in (rows, d_out))
+        d_weight = jnp.einsum("bti,bto->bio", left, right, preferred_element_type=weight.dtype).sum(axis=0)
+    else:
+        d_weight = jax.lax.dot_general(rows, d_out, (((0,), (0,)), ((), ())), preferred_element_type=weight.dtype)
     return d_out @ weight.astype(rows.dtype).T, d_weight
 
 

@@ -12,7 +12,7 @@ from jax import Array
 from marin_dagster.models.execution import MOE_OUTPUT, ROUTING, current, sharded
 from marin_kernels.portable_experts import ACTIVATIONS
 
-_UNROLLED_LAYERS = 4  # Up to here, unrolling adds little to compilation and takes about 15% off a step on CPU.
+_UNROLLED_LAYERS = 8  # On CPU, up to here, unrolling takes about 15% off a step. Elsewhere it only slows compilation.
 _policies = jax.checkpoint_policies
 # Routing is always kept: computed again, a near tie could fall the other way.
 _KEEP_MOE = _policies.save_only_these_names(ROUTING, MOE_OUTPUT, ACTIVATIONS)
@@ -31,7 +31,7 @@ def scan_layers(run: RunLayer, x: NamedArray, stacks: Sequence[Any], kinds: Sequ
     A stack is a module of NamedArrays whose first axis is the layer. Also returns what `run` gave beside `x`,
     stacked over the layers for which that was not None.
     """
-    remat = current().remat
+    remat, on_one_cpu = current().remat, current().on_one_cpu
 
     def run_one(x: NamedArray, layer: Any, depth: Array) -> tuple[NamedArray, Any]:
         x, output = run(sharded(x), layer, depth)
@@ -39,7 +39,7 @@ def scan_layers(run: RunLayer, x: NamedArray, stacks: Sequence[Any], kinds: Sequ
 
     taken, depth, outputs = [0] * len(stacks), 0, []
     for unit, repeats in _repetitions(tuple(kinds)):
-        unrolled = len(kinds) <= _UNROLLED_LAYERS or repeats == 1
+        unrolled = repeats == 1 or (len(kinds) <= _UNROLLED_LAYERS and on_one_cpu)
         one = run_one if remat == "none" else jax.checkpoint(run_one, policy=_POLICIES[remat], prevent_cse=unrolled)
         members = []
         for place, kind in enumerate(unit):

@@ -42,6 +42,8 @@ class Train(Step):
     accepts: ClassVar = {"data": "tokens", "validation": "tokens", "start": "checkpoint"}
     produces: ClassVar[str] = "checkpoint"
     runs_as_gang: ClassVar[bool] = True
+    # On CPU, XLA maps a step's buffers afresh each time. Huge pages spare it most of the page faults.
+    job_environment: ClassVar = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
     model: ModelConfig
     data: Mapping[Any, float] | Input | Sequence[Phase]  # Weights by input. They need not add up to 1.
