@@ -13,7 +13,7 @@ from jax import Array, lax
 from marin_kernels.backends import PORTABLE, Backends
 
 _BLOCK_LOGITS = 2**19  # 2 MiB of float32, which stays in a CPU's cache between the passes over it.
-_MIN_BLOCK = 256  # With fewer tokens, reading the head and its gradient costs more than multiplying by it.
+_MIN_BLOCK = 512  # With fewer tokens, reading the head and its gradient costs more than multiplying by it.
 _LARGE_BLOCK_LOGITS = 2**28  # 1 GiB, on an accelerator: about 2,000 tokens of a large vocabulary.
 
 

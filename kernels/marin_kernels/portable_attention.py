@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _BLOCK = 128
-_UNBLOCKED = 256  # Up to this length, keeping the probabilities is cheaper than recomputing them.
+_SHORT = 512  # Up to this length, keeping the probabilities is cheaper than recomputing them.
 
 
 def portable_attention(
@@ -21,7 +21,8 @@ def portable_attention(
     """`reach` is the window. It may be traced, so one compiled layer serves windows of every size."""
     batch, length, heads, head_dim = q.shape
     kv_heads = k.shape[2]
-    block = min(length, block or (_UNBLOCKED if length <= _UNBLOCKED else _BLOCK))
+    is_short = length <= (block or _SHORT)
+    block = min(length, block or _BLOCK)
     blocks = -(-length // block)
 
     def split(x: Array) -> Array:
@@ -33,8 +34,8 @@ def portable_attention(
     # Padding lies in the future of every real query.
     segments = jnp.pad(segment_ids, ((0, 0), (0, blocks * block - length)), mode="edge").reshape(batch, blocks, block)
     rows = (split(q), split(k), split(v), segments)
-    if blocks == 1:
-        out = jax.vmap(partial(_one_block, scale, reach))(*rows)
+    if is_short:
+        out = _in_strips(scale, reach, *rows)
     else:
         out = lax.map(lambda row: _blocked(scale, reach, *row), rows)
     out = out.reshape(batch, blocks, kv_heads, -1, block, head_dim).transpose(0, 1, 4, 2, 3, 5)
@@ -45,9 +46,14 @@ def _matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
 
-def _outer(a: Array, b: Array) -> Array:
-    """aᵀ·b, without the transposed copy of `a` that `a.mT` costs on CPU."""
-    return lax.dot_general(a.astype(b.dtype), b, (((1,), (1,)), ((0,), (0,))), preferred_element_type=jnp.float32)
+def _contract(axis: int, a: Array, b: Array) -> Array:
+    """Along one axis of both, without the transposed copy that `.mT` costs on CPU."""
+    leading, contracted = tuple(range(a.ndim - 2)), (a.ndim + axis,)
+    axes = ((contracted, contracted), (leading, leading))
+    return lax.dot_general(a.astype(b.dtype), b, axes, preferred_element_type=jnp.float32)
+
+
+_inner, _outer = partial(_contract, -1), partial(_contract, -2)  # a·bᵀ and aᵀ·b
 
 
 def _scores(scale: float, window: Array, q: Array, k: Array, segments: Array, i: Array | int, j: Array | int) -> Array:
@@ -56,11 +62,42 @@ def _scores(scale: float, window: Array, q: Array, k: Array, segments: Array, i:
     distance = (i - j) * block + jnp.arange(block)[:, None] - jnp.arange(block)[None, :]
     visible = (distance >= 0) & (distance < window) & (segments[i][:, None] == segments[j][None, :])
     visible = jnp.tile(visible, (q.shape[2] // block, 1))
-    return jnp.where(visible[None], _matmul(q[i], k[j].mT) * scale, -jnp.inf)
+    return jnp.where(visible[None], _inner(q[i], k[j]) * scale, -jnp.inf)
 
 
-def _one_block(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> Array:
-    return _matmul(jax.nn.softmax(_scores(scale, window, q, k, segments, 0, 0)), v[0]).astype(q.dtype)
+def _in_strips(scale: float, window: Array, q: Array, k: Array, v: Array, segments: Array) -> Array:
+    """Each query block against all the keys up to its own, for the whole batch at once."""
+    batch, blocks, block = segments.shape
+    k, v = (x.swapaxes(1, 2).reshape(batch, x.shape[2], blocks * block, -1) for x in (k, v))
+    strips = []
+    for i, queries in enumerate(jnp.unstack(q, axis=1)):
+        end = (i + 1) * block
+        distance = jnp.arange(i * block, end)[:, None] - jnp.arange(end)[None, :]
+        same = segments[:, i, :, None] == segments.reshape(batch, 1, -1)[..., :end]
+        visible = jnp.tile(((distance >= 0) & (distance < window))[None] & same, (1, q.shape[3] // block, 1))
+        strips.append(_strip(scale, visible[:, None], queries, k[:, :, :end], v[:, :, :end]))
+    return jnp.stack(strips, axis=1)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _strip(scale: float, visible: Array, q: Array, k: Array, v: Array) -> Array:
+    return _strip_forward(scale, visible, q, k, v)[0]
+
+
+def _strip_forward(scale: float, visible: Array, q: Array, k: Array, v: Array) -> tuple[Array, tuple]:
+    probs = jax.nn.softmax(jnp.where(visible, _inner(q, k) * scale, -jnp.inf))
+    out = _matmul(probs, v).astype(q.dtype)
+    return out, (q, k, v, probs, out)
+
+
+def _strip_backward(scale: float, saved: tuple, d_out: Array) -> tuple:
+    q, k, v, probs, out = saved
+    expected = jnp.sum(d_out.astype(jnp.float32) * out, axis=-1, keepdims=True)
+    d_scores = probs * (_inner(d_out, v) - expected) * scale
+    return None, *(d.astype(q.dtype) for d in (_matmul(d_scores, k), _outer(d_scores, q), _outer(probs, d_out)))
+
+
+_strip.defvjp(_strip_forward, _strip_backward)
 
 
 def _first_blocks(window: Array, segments: Array) -> Array:
@@ -109,7 +146,7 @@ def _backward(scale: float, saved: tuple, d_out: Array) -> tuple:
         def key_block(j: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             d_q, d_k, d_v = carry
             probs = jnp.exp(_scores(scale, window, q, k, segments, i, j) - log_total[i])
-            d_scores = probs * (_matmul(d_out[i], v[j].mT) - expected[i]) * scale
+            d_scores = probs * (_inner(d_out[i], v[j]) - expected[i]) * scale
             return (
                 d_q + _matmul(d_scores, k[j]),
                 add(d_k, _outer(d_scores, q[i]), j),

@@ -14,7 +14,7 @@ from jax import Array
 
 from marin_dagster.models.grug_config import NORM_RANK, GrugMoe
 from marin_dagster.models.parallel import attend
-from marin_dagster.models.parts import Blank, Experts, Matrices, SwiGlu, project, rms, rms_norm, rotate
+from marin_dagster.models.parts import Blank, Experts, Matrices, SwiGlu, lean, project, rms, rms_norm, rotate
 from marin_dagster.models.routing import balancing_bias, expert_load, route, within_capacity
 
 
@@ -29,8 +29,11 @@ class GatedNorm(eqx.Module):
         self.up = blank(norm_rank=NORM_RANK, embed=config.width)
 
     def __call__(self, x: NamedArray, config: GrugMoe) -> NamedArray:
-        normed = rms_norm(x, self.gain, config.norm_eps)
-        return normed * hax.nn.sigmoid(project(hax.nn.silu(project(normed, self.down)), self.up))
+        def run(x: NamedArray) -> NamedArray:
+            normed = rms_norm(x, self.gain, config.norm_eps)
+            return normed * hax.nn.sigmoid(project(hax.nn.silu(project(normed, self.down)), self.up))
+
+        return lean(run, x)
 
 
 class Latent(eqx.Module):
@@ -90,11 +93,11 @@ class Attention(Matrices):
         positions = jnp.arange(length) if config.long_rope else jnp.where(is_long, 0, jnp.arange(length))
         pairs = config.head_dim // 4  # Half of each head is rotated.
         frequencies = [config.rope_base ** (-j / pairs) for j in range(pairs)]
-        q, k = (rotate(rms(heads, 1e-6), positions, frequencies).astype(x.dtype) for heads in (q, k))
+        q, k = (lean(lambda h: rotate(rms(h, 1e-6), positions, frequencies).astype(x.dtype), heads) for heads in (q, k))
         scale = config.qk_mult * config.head_dim**-0.5
         y = attend(q, k, v, segment_ids, scale=scale, window=config.window, ignore_window=is_long)
         gates = 2 * jax.nn.sigmoid(project(x, self.head_gate).array)
-        y = (_exclude_own_value(y, v) * gates[..., None]).astype(x.dtype)
+        y = lean(lambda y, v: (_exclude_own_value(y, v) * gates[..., None]).astype(x.dtype), y, v)
         return self.project("output", hax.named(y.reshape(batch, length, -1), ("batch", "position", "head_features")))
 
 

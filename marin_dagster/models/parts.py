@@ -5,7 +5,7 @@ Every matrix is stored [..., in, out] with its heads merged into one axis, which
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import haliax as hax
@@ -20,6 +20,7 @@ from marin_dagster.models.parallel import mix_experts
 from marin_kernels import expected_amax, fp8_matmul
 from marin_kernels.checks import Fp8MatmulCase
 
+Result = TypeVar("Result")
 Blank = Callable[..., NamedArray]
 """Makes a placeholder from axis sizes."""
 
@@ -45,6 +46,16 @@ def _matmul_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, A
 
 
 _matmul.defvjp(lambda rows, weight: (_matmul(rows, weight), (rows, weight)), _matmul_backward)
+
+
+def lean(work: Callable[..., Result], *operands: Any) -> Result:
+    """`work(*operands)`, keeping only its matmuls' results for the backward pass.
+
+    A CPU computes the rest again faster than it stores and fetches it. An accelerator's compiler sees to that itself.
+    """
+    if not current().on_one_cpu or current().remat != "none":
+        return work(*operands)
+    return jax.checkpoint(work, policy=jax.checkpoint_policies.dots_saveable)(*operands)
 
 
 def project(x: NamedArray, weight: NamedArray, amax: Array | None = None) -> NamedArray:
@@ -106,7 +117,10 @@ class SwiGlu(Matrices):
         self.down = blank(mlp=mlp_width, embed=width)
 
     def __call__(self, x: NamedArray) -> NamedArray:
-        return self.project("down", hax.nn.silu(self.project("gate", x)) * self.project("up", x))
+        def finish(gated: NamedArray, lifted: NamedArray) -> NamedArray:
+            return self.project("down", hax.nn.silu(gated) * lifted)
+
+        return lean(finish, self.project("gate", x), self.project("up", x))
 
 
 class Experts(Matrices):

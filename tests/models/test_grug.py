@@ -48,7 +48,7 @@ def test_the_may_variant_matches_numpy(model):
 
 def test_an_unrolled_july_variant_without_a_shared_expert_matches_numpy_over_several_attention_blocks(random_model):
     model = random_model(GrugMoe.cpu(32, **{**SIZES, "window": 70}, shared_width=0))
-    tokens, segments = np.resize(TOKENS, (1, 300)), np.repeat([0, 1], [140, 160])[None]
+    tokens, segments = np.resize(TOKENS, (1, 530)), np.repeat([0, 1], [240, 290])[None]
     expected, _ = numpy_grug.forward(model.config, model.weights(), tokens, segments)
     np.testing.assert_allclose(logits(model, tokens, segments), expected, atol=2e-4)
 

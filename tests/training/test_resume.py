@@ -1,14 +1,7 @@
 """Interrupted, damaged and diverging runs. Faults are injected; everything else is real."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
-import threading
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import optax
@@ -16,11 +9,9 @@ import pytest
 
 from marin_dagster import launch
 from marin_dagster.core import Store, UserError, plan
-from marin_dagster.data.loader import MixtureLoader
 from marin_dagster.training import saver
 from marin_dagster.training.checkpoints import load_checkpoint
 from marin_dagster.training.divergence import Diverged
-from marin_dagster.training.metrics import read_metrics
 from tests.training.lab import Bigram, Fault, Sgd, bigram_run, children, grug_run, loader_fails_in, mathematics
 
 
