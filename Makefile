@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer was not found. Name one: make PYTHON=/path/to/python"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev,embeddings,filters,gcs]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev,embeddings,filters,gcs,tensorboard]'
 	$(BIN)/python -m compileall -q marin_dagster kernels
 	touch $@
 
@@ -25,7 +25,9 @@ test: $(INSTALLED)
 
 test-integration: $(INSTALLED)
 	tests/integration/install-servers $(VENV)/servers
-	PATH="$(abspath $(VENV))/servers/bin:$$PATH" $(BIN)/pytest -m integration $(ARGS)
+	tests/integration/install-peers $(VENV)
+	PATH="$(abspath $(VENV))/servers/bin:$$PATH" $(BIN)/pytest -m 'integration and not compiling' $(ARGS) || test $$? = 5
+	$(BIN)/pytest -n 2 --dist worksteal -m compiling $(ARGS) || test $$? = 5
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -39,4 +41,4 @@ bench: $(INSTALLED)
 # Rewrites the pins for every supported Python. vLLM gets an environment of its own, so it is left out.
 constraints: $(INSTALLED)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra dev --extra embeddings --extra filters --extra gcs pyproject.toml -o constraints.txt
+		--extra dev --extra embeddings --extra filters --extra gcs --extra tensorboard pyproject.toml -o constraints.txt

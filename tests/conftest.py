@@ -2,10 +2,12 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -120,3 +122,12 @@ def gate(tmp_path):
     (tmp_path / "gate").mkdir()
     yield tmp_path / "gate"
     (tmp_path / "gate/open").touch()
+
+
+@pytest.fixture(scope="session")
+def peers():
+    """The folder with the optional packages and the transformers environment."""
+    folder = Path(sys.prefix) / "peers"
+    if not (folder / "installed").exists():
+        pytest.fail("the peers are not installed; `make test-integration` installs them")
+    return folder

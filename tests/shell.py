@@ -58,3 +58,13 @@ class Shell:
                 process.terminate()
                 process.wait(60)
             process.stdout.close()
+
+
+def python_module(module, *words, env=None, prefix=()):
+    """The JSON that one of the tests' own modules prints last, when run in a process of its own."""
+    command = [*prefix, sys.executable, "-m", module, *map(str, words)]
+    done = subprocess.run(
+        command, env={**os.environ, **(env or {})}, cwd=ROOT, capture_output=True, text=True, timeout=1500
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])

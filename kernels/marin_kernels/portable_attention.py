@@ -34,10 +34,7 @@ def portable_attention(
     # Padding lies in the future of every real query.
     segments = jnp.pad(segment_ids, ((0, 0), (0, blocks * block - length)), mode="edge").reshape(batch, blocks, block)
     rows = (split(q), split(k), split(v), segments)
-    if is_short:
-        out = _in_strips(scale, reach, *rows)
-    else:
-        out = lax.map(lambda row: _blocked(scale, reach, *row), rows)
+    out = _in_strips(scale, reach, *rows) if is_short else lax.map(lambda row: _blocked(scale, reach, *row), rows)
     out = out.reshape(batch, blocks, kv_heads, -1, block, head_dim).transpose(0, 1, 4, 2, 3, 5)
     return out.reshape(batch, blocks * block, heads, head_dim)[:, :length]
 

@@ -71,7 +71,7 @@ def fit(args: argparse.Namespace, reply: Reply) -> int:
     lines = [
         f"{train.name} {'fits' if found.fits else 'does not fit'}, {how}: it needs {needed} "
         f"{size(found.available_bytes)} on each {found.device}.",
-        f"Mesh {describe(found.mesh)}; remat {found.remat}; weights and optimiser state take {size(found.state_bytes)}.",
+        f"Mesh {describe(found.mesh)}; remat {found.remat}; weights and optimiser take {size(found.state_bytes)}.",
         found.note,
         "" if found.fits else "Try a smaller microbatch_size, remat='full', dtype='bfloat16', or more devices.",
     ]

@@ -51,8 +51,7 @@ def fit(
     platform = find_device(device).platform if device else devices[0].platform
     shape = train.mesh.shape(count or len(devices) or 1, pass_sizes(train), may_idle=count is None)
     is_compiled = bool(devices) and not estimate
-    abstract = AbstractMesh(tuple(shape.values()), tuple(shape), axis_types=(AxisType.Auto,) * len(shape))
-    trainer = make_trainer(train, arrange(shape, devices) if is_compiled else abstract, platform)
+    trainer = make_trainer(train, arrange(shape, devices) if is_compiled else abstract_mesh(shape), platform)
     state = describe_layout(named_arrays(trainer.state_shapes._asdict()), trainer.mesh)["bytes_per_device"]
     if device:
         available = find_device(device).memory * ((gpu_share or _GPU_SHARE) if platform == "gpu" else 1)
@@ -75,6 +74,10 @@ def fit(
         state_bytes=state,
         available_bytes=int(available),
     )
+
+
+def abstract_mesh(shape: dict[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(shape.values()), tuple(shape), axis_types=(AxisType.Auto,) * len(shape))
 
 
 def _find(device: str | None, count: int | None, estimate: bool) -> tuple[list[Any], str]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from marin_dagster.core import UserError
 from marin_dagster.data import Tokenize, Tokenizer
 from marin_dagster.data.cache import TokenCache
-from marin_dagster.data.loader import MixtureLoader
+from marin_dagster.data.loader import DataPosition, MixtureLoader
 from marin_dagster.data.order import Interleaving, permute
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
@@ -134,3 +134,31 @@ def test_bad_mixtures_are_refused(cache_of):
         MixtureLoader([(cache, 1)], seq_len=11, seed=0)
     with pytest.raises(UserError, match="different tokenizers"):
         MixtureLoader([(cache, 1), (cache_of(["nine byte"], "<s>"), 1)], seq_len=4, seed=0)
+
+
+@pytest.mark.parametrize("bos_token", ["", "<s>"])
+@settings(max_examples=25)
+@given(
+    legs=st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9), st.integers(0, 3), st.integers(1, 3)), max_size=4)
+)
+def test_no_change_of_length_mixture_or_seed_skips_or_repeats_a_target(cache_of, texts, bos_token, legs):
+    caches = [cache_of(texts, bos_token), cache_of(texts[::-1], bos_token)]
+    position, read = DataPosition(), {cache.digest: [] for cache in caches}
+    for seed, (seq_len, count, *weights) in enumerate([(8, 4, 1, 1), *legs]):
+        loader = MixtureLoader(list(zip(caches, weights, strict=True)), seq_len=seq_len, seed=seed, start=position)
+        batch = loader.batch(position.sequences, count)
+        for row, pairs in enumerate(np.stack([batch.tokens, batch.targets], axis=-1).tolist()):
+            read[loader.caches[loader.locate(position.sequences + row)[0]].digest] += pairs
+        position = DataPosition.from_json(loader.position_at(position.sequences + count).to_json())
+    for cache in caches:
+        pairs = read[cache.digest]
+        unbroken = MixtureLoader([(cache, 1)], seq_len=8, seed=0).batch(0, len(pairs) // 8 + 1)
+        assert pairs == np.stack([unbroken.tokens, unbroken.targets], axis=-1).reshape(-1, 2)[: len(pairs)].tolist()
+
+
+def test_a_document_never_runs_across_two_pieces(cache_of):
+    cache = cache_of(["abcdefghijklmnopqrstuvwxyz" * 9])
+    batch = MixtureLoader([(cache, 1)], seq_len=10, seed=0, shuffle_len=4).batch(0, 2)
+    assert batch.segment_ids.tolist() == [[0] * 4 + [1] * 4 + [2] * 2, [0] * 2 + [1] * 4 + [2] * 4]
+    together = MixtureLoader([(cache, 1)], seq_len=4, seed=0, shuffle_len=8).batch(0, 2)
+    assert together.tokens[1, 0] == together.targets[0, -1]

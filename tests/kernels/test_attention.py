@@ -97,3 +97,11 @@ def test_bad_arguments_are_named():
         attention(q, k, v, ONE_DOCUMENT[0])
     with pytest.raises(ValueError, match="window must be at least 1"):
         attention(q, k, v, ONE_DOCUMENT, window=0)
+
+
+def test_strips_of_a_short_sequence_match_the_reference():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(2, 300, heads, 4)).astype(np.float32) for heads in (4, 2, 2))
+    arguments = (q, k, v, np.sort(rng.integers(3, size=(2, 300))), 150)
+    for got, expected in zip(blocked(None)(*arguments), reference(*arguments), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=2e-5)

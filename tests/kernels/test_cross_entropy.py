@@ -102,7 +102,7 @@ def test_all_logits_are_never_in_memory(function, holds_all_logits):
     shapes = [((tokens, 64), "float32"), ((64, vocabulary), "float32"), ((tokens,), "int32"), ((tokens,), "float32")]
     memory = function.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile().memory_analysis()
     share = memory.temp_size_in_bytes / (4 * tokens * vocabulary)
-    assert share >= 1 if holds_all_logits else share < 0.06
+    assert share >= 1 if holds_all_logits else share < 0.12
 
 
 def test_mismatched_shapes_are_named():

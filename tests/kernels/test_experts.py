@@ -94,8 +94,19 @@ def test_memory_follows_the_active_rows_not_the_expert_count():
     shapes = [(tokens, width), (tokens, active), gate, gate, (experts, expert_width, width)]
     arguments = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     compiled = blocked(None).lower(jax.ShapeDtypeStruct((tokens, active), jnp.int32), *arguments).compile()
-    saved_activations = 2 * tokens * active * expert_width * 4  # Half the size of one stack of weights.
-    assert compiled.memory_analysis().temp_size_in_bytes < 2 * saved_activations
+    # Running every expert on every token would take 64 times the rows.
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * tokens * active * width * 4
+
+
+@pytest.mark.parametrize("tokens", [800, 5000], ids=["one product and its overflow", "large and small blocks"])
+def test_larger_batches_match_under_any_routing_and_with_dropped_pairs(tokens):
+    rng, experts = np.random.default_rng(0), 16
+    shapes = [(tokens, 4), (tokens, 2), (experts, 4, 3), (experts, 4, 3), (experts, 3, 4)]
+    floats = [rng.normal(0, 0.5, shape).astype(np.float32) for shape in shapes]
+    routings = [rng.choice(experts + 1, (tokens, 2), p=rng.dirichlet([c] * (experts + 1))) for c in (0.05, 1, 1000)]
+    for chosen in (*routings, np.full((tokens, 2), experts), np.full((tokens, 2), experts - 1)):
+        for got, expected in zip(blocked(None)(chosen, *floats), reference(chosen, *floats), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-3, atol=3e-4)
 
 
 def test_mismatched_shapes_are_named():

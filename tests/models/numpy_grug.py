@@ -24,9 +24,35 @@ def swiglu(u, gate, up, down):
     return (silu(u @ gate) * (u @ up)) @ down
 
 
+def latent(u, w, site):
+    return w[f"{site}.gain"] * rms(u @ w[f"{site}.down"], 1e-5) if f"{site}.gain" in w else u
+
+
+def bucket(ngram, buckets):
+    state = len(ngram)
+    for token in reversed(ngram):
+        state = (state ^ int(token)) * 0x9E3779B1 % 2**32
+        state = (state ^ state >> 16) * 0x85EBCA6B % 2**32
+        state ^= state >> 13
+    return state % buckets
+
+
+def embed(w, row, segments):
+    x = w["embedding"][row]
+    for order, table in enumerate(w.get("ngrams", ()), start=2):
+        for t in range(order - 1, len(row)):
+            if len(set(segments[t + 1 - order : t + 1])) == 1:
+                x[t] += table[bucket(row[t + 1 - order : t + 1], len(table))]
+    return x
+
+
 def attend(config, w, u, segments, long):
     length, size = len(u), config.head_dim
-    q, k, v = ((u @ w[f"attention.{name}"]).reshape(length, -1, size) for name in ("query", "key", "value"))
+    q = (latent(u, w, "attention.query_latent") @ w["attention.query"]).reshape(length, -1, size)
+    shared = latent(u, w, "attention.kv_latent")
+    k, v = ((shared @ w[f"attention.{name}"]).reshape(length, config.kv_heads, -1) for name in ("key", "value"))
+    if config.kv_latent:
+        k = np.stack([np.hstack([u @ w["attention.rotated_key"], k[:, m]]) for m in range(config.kv_heads)], axis=1)
     if long and config.pko:
         for t in reversed(range(length)):
             k[t, :, size // 2 :] = k[t - 1, :, size // 2 :] if t and segments[t] == segments[t - 1] else 0
@@ -54,7 +80,8 @@ def mix(config, w, u):
         picked = np.argsort(-(s + w["experts.router_bias"]))[: config.active_experts]
         for e in picked:
             weight = 2.5 * sigmoid(s[e]) / (sigmoid(s[picked]).sum() + 1e-9)
-            out[t] += weight * swiglu(u[t], w["experts.gate"][e], w["experts.up"][e], w["experts.down"][e])
+            y = swiglu(latent(u[t], w, "experts.latent"), *(w[f"experts.{name}"][e] for name in ("gate", "up", "down")))
+            out[t] += weight * (y @ w["experts.latent_up"] if config.latent_width else y)
     return out, scores
 
 
@@ -63,13 +90,19 @@ def forward(config, weights, tokens, segment_ids):
     w = {name: np.asarray(array, np.float64) for name, array in weights.items()}
     logits, scores = [], []
     for row, segments in zip(tokens, segment_ids, strict=True):
-        x = gated_norm(w["embedding"][row], w, "embedding_norm")
+        x = gated_norm(embed(w, row, segments), w, "embedding_norm")
         scores.append([])
         for i in range(config.layers):
-            layer = {name.removeprefix("layers."): w[name][i] for name in w if name.startswith("layers.")}
+            dense = config.dense_width and i % 2 == 0
+            stack, index = "dense_layers." if dense else "layers.", i // 2 if config.dense_width else i
+            layer = {name.removeprefix(stack): w[name][index] for name in w if name.startswith(stack)}
             long = i % 4 == 3 or i == config.layers - 1
             x = x + attend(config, layer, gated_norm(x, layer, "attention_norm"), segments, long)
-            mixed, layer_scores = mix(config, layer, gated_norm(x, layer, "mlp_norm"))
+            u = gated_norm(x, layer, "mlp_norm")
+            if dense:
+                x = x + swiglu(u, layer["shared.gate"], layer["shared.up"], layer["shared.down"])
+                continue
+            mixed, layer_scores = mix(config, layer, u)
             x = x + mixed
             scores[-1].append(layer_scores)
         logits.append(gated_norm(x, w, "final_norm") @ w["head"])

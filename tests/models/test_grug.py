@@ -16,6 +16,7 @@ from tests.models import numpy_grug
 LENGTH = 14
 SIZES = {"vocab_size": 50, "seq_len": LENGTH, "heads": 4, "kv_heads": 2, "head_dim": 8, "window": 4}
 MAY = GrugMoe.cpu(32, **SIZES, layers=6, pko=True, long_rope=True, z_loss=0.01, balance_tokens=LENGTH)
+OPTIONS = {"dense_width": 40, "latent_width": 12, "kv_latent": 10, "query_latent": 20, "ngram_buckets": 37}
 TOKENS, TARGETS = np.random.default_rng(0).integers(50, size=(2, 2, LENGTH), dtype=np.int32)
 SEGMENTS = np.array([[0] * LENGTH, [3] * 5 + [4] + [5] * 8], np.int32)
 WEIGHTS = np.linspace(0, 1, 2 * LENGTH, dtype=np.float32).reshape(2, LENGTH)
@@ -51,6 +52,23 @@ def test_an_unrolled_july_variant_without_a_shared_expert_matches_numpy_over_sev
     tokens, segments = np.resize(TOKENS, (1, 530)), np.repeat([0, 1], [240, 290])[None]
     expected, _ = numpy_grug.forward(model.config, model.weights(), tokens, segments)
     np.testing.assert_allclose(logits(model, tokens, segments), expected, atol=2e-4)
+
+
+def test_every_option_at_once_matches_numpy_in_scanned_layers(random_model):
+    model = random_model(dataclasses.replace(MAY, layers=9, **OPTIONS))
+    expected, scores = numpy_grug.forward(model.config, model.weights(), TOKENS, SEGMENTS)
+
+    @jax.jit
+    def run(model):
+        hidden, aux = model.hidden(TOKENS, SEGMENTS, dtype=jnp.float32, training=True)
+        return hidden @ model.head_matrix(), aux.state.next_bias
+
+    found, biases = run(model)
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+    before = np.asarray(model.layers.experts.router_bias.array)
+    np.testing.assert_allclose(
+        biases, [numpy_grug.next_bias(*pair, 2, LENGTH) for pair in zip(scores, before, strict=True)], atol=2e-4
+    )
 
 
 def test_the_loss_and_the_next_bias_match_numpy(model):
@@ -160,7 +178,8 @@ def test_parameter_groups(model):
 
 
 @pytest.mark.parametrize(
-    "config", [GrugMoe.cpu(96, shared_width=0), GrugMoe.may_recipe(512), GrugMoe.july_recipe(2560)]
+    "config",
+    [GrugMoe.cpu(96, shared_width=0), GrugMoe.cpu(96, **OPTIONS), GrugMoe.may_recipe(512), GrugMoe.july_recipe(2560)],
 )
 def test_recipes_trace_in_bfloat16_with_the_stated_parameter_count(config):
     model = jax.eval_shape(config.init, key=jax.random.key(0))

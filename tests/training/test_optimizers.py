@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from marin_dagster.core import UserError
-from marin_dagster.training import AdamH, MuonH, Optimizer, RunSize
+from marin_dagster.training import AdamH, AdamW, Muon, MuonH, Optimizer, RunSize
 from marin_dagster.training.transforms import orthogonalize
 
 RUN = RunSize(width=512, steps=200, tokens_per_step=131_072)
@@ -83,6 +83,26 @@ def test_matches_numpy(optimizer, matrix_rule):
         np.testing.assert_allclose(result[name], expected, atol=2e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("kind", [AdamW, Muon])
+def test_weight_decay_and_clipping_match_numpy(kind):
+    params, gradients = random_arrays(0), [random_arrays(seed, 0.02 * seed) for seed in range(1, 9)]
+    result = optimize(kind(learning_rate=0.05, warmup=0, decay=0), params, gradients)
+    norms = [np.sqrt(sum(np.square(array).sum() for array in gradient.values())) for gradient in gradients]
+    assert min(norms) < 1 < max(norms)
+    for name in ("wide", "head", "embedding"):
+        param, first, second = params[name].astype(np.float64), 0, 0
+        for step, (gradient, norm) in enumerate(zip(gradients, norms, strict=True), start=1):
+            clipped = gradient[name] / max(norm, 1)
+            if kind is Muon and name == "wide":
+                first = 0.95 * first + clipped
+                direction = 0.2 * 6**0.5 * by_singular_values(0.95 * first + clipped)
+            else:
+                first, second = 0.9 * first + 0.1 * clipped, 0.95 * second + 0.05 * clipped**2
+                direction = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.95**step)) + 1e-8)
+            param = param - 0.05 * (direction + 0.1 * param * (name != "embedding"))
+        np.testing.assert_allclose(result[name], param, atol=2e-5, err_msg=name)
+
+
 @pytest.mark.parametrize("kind", [MuonH, AdamH])
 def test_norms_stay_whatever_the_gradients(kind):
     # The tiny scales lie where float32 squares underflow and only epsilon is left.
@@ -113,6 +133,9 @@ def test_orthogonalize_brings_singular_values_near_one(shape):
         ({"warmup": 0.07}, 100, {6: 7 / 8, 7: 1}),
         ({"warmup": 0, "final_fraction": 0.05}, 100, {0: 1, 50: 0.525, 100: 0.05}),
         ({}, 1, {0: 1}),
+        ({"warmup": 0, "decay": 0.2, "rate_scale": 0.5}, 100, {0: 0.5, 80: 0.5, 90: 0.25}),
+        ({"warmup": 0, "decay": 0}, 100, {0: 1, 99: 1}),
+        ({"warmup": 0, "decay_shape": "cosine"}, 90, {0: 1, 30: 0.75, 45: 0.5}),
     ],
 )
 def test_schedule(settings, steps, expected):
@@ -131,6 +154,9 @@ def test_schedule(settings, steps, expected):
         {"epsilon": 1e-40},
         {"momentum": True},
         {"warmup": 100},
+        {"decay": 2},
+        {"decay_shape": "step"},
+        {"rate_scale": 0},
         {"final_fraction": 2},
     ],
 )
