@@ -89,7 +89,7 @@ def test_attention_lowers_to_cudnn_in_both_passes(monkeypatch):
     monkeypatch.setattr(cudnn.fused, "check_cudnn_version", lambda: 91300)
     monkeypatch.setattr(cudnn.fused, "check_compute_capability", lambda capability: True)
     text = lowered_for_gpu(replace(ATTENTION, dtype="bfloat16"), Backends(attention="cudnn"))
-    assert "__cudnn$fmhaSoftmax\"(" in text
+    assert "__cudnn$fmhaSoftmax(" in text
     assert "__cudnn$fmhaSoftmaxBackward" in text
 
 

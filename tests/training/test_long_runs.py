@@ -101,7 +101,9 @@ def test_a_stall_ends_the_job_and_says_where(build, tokens, monkeypatch):
 
     def hang():
         began = time.monotonic()
-        monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: began + 100 * (time.monotonic() - began)))
+        monkeypatch.setattr(
+            watchdog, "time", SimpleNamespace(monotonic=lambda: began + 100 * (time.monotonic() - began))
+        )
         released.wait(120)
 
     run = bigram_run(tokens, stall_minutes=5)
