@@ -24,6 +24,10 @@ def identities(folder):
     files = md.Files(folder / "a.txt").observe()
     documents, tokens, model = artifact("documents"), artifact("tokens"), artifact("checkpoint")
     judge = md.Judge("judge", url="http://127.0.0.1:8000/v1")
+    sizes = {"vocab_size": 512, "seq_len": 64, "width": 64, "layers": 2, "heads": 2, "kv_heads": 1, "head_dim": 32}
+    dense, moe = sizes | {"mlp_width": 128}, {"experts": 8, "active_experts": 2, "expert_width": 32}
+    yarn = md.RopeScaling(kind="yarn", factor=4, original_len=16)
+    phases = [md.Phase(0.8, {tokens: 1}), md.Phase(0.2, {tokens: 2})]
     steps = [
         md.Ingest("ingest", source=files),
         md.ExactDedup("exact-dedup", inputs=[documents]),
@@ -50,6 +54,11 @@ def identities(folder):
         md.Train("may", model=md.GrugMoe.may_recipe(512), data={tokens: 1.0}, tokens=1.4e9),
         md.Train("july", model=md.GrugMoe.july_recipe(768), data=tokens, tokens=1e9, optimizer=md.AdamH()),
         md.Train("cpu", model=md.GrugMoe.cpu(64), data=tokens, tokens=1e6, optimizer=md.MuonH(learning_rate=0.01)),
+        md.Train("llama", model=md.Llama(**dense, rope_scaling=yarn), data=tokens, tokens=1e6, optimizer=md.AdamW()),
+        md.Train("qwen3", model=md.Qwen3(**dense), data=phases, tokens=1e6, batch_size={0: 4, 10: 8}, fp8=True),
+        md.Train("qwen3-moe", model=md.Qwen3Moe(**dense, **moe), data=tokens, tokens=1e6, optimizer=md.Muon()),
+        md.Train("fork", model=md.GrugMoe.cpu(64), data=tokens, tokens=1e6, start=model, validation={"web": tokens}),
+        md.Pretrained("base", source=files),
         md.Score("score", model=model, source=files),
         md.Evaluate("evaluate", model=model, domains={"web": documents}, tasks=[artifact("task")]),
         md.Unigram("unigram", data={tokens: 1}, domains={"web": documents}),

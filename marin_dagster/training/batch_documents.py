@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from marin_dagster.core import Artifact, Store, StorePath, UserError
 from marin_dagster.core.names import is_name
+from marin_dagster.data.loader import Batch
 from marin_dagster.training.feed import FEED_FILE, Feed
 
 
@@ -37,7 +38,7 @@ def documents(feed: Feed, step: int, scored_by: Artifact | None = None) -> Itera
     """A row for each document's part in each sequence of a step, counted from 1."""
     if not 1 <= step <= feed.steps:
         raise UserError(f"The run has steps 1 to {feed.steps:,}, and not {step:,}.")
-    loader, score = feed.loader(step - 1), scored_by and _scorer(scored_by, feed)
+    loader, score = feed.loader(step - 1), _scorer(scored_by, feed) if scored_by else None
     for sequence, position in enumerate(feed.positions(step - 1)):
         (component, ranges), batch, column = loader.locate(position), loader.rows([position]), 0
         cache, nats = loader.caches[component], score(batch) if score else None
@@ -57,7 +58,7 @@ def documents(feed: Feed, step: int, scored_by: Artifact | None = None) -> Itera
                 }
 
 
-def _scorer(artifact: Artifact, feed: Feed) -> Any:
+def _scorer(artifact: Artifact, feed: Feed) -> Callable[[Batch], np.ndarray]:
     import equinox as eqx
 
     from marin_dagster.training.checkpoints import load_checkpoint
@@ -65,5 +66,5 @@ def _scorer(artifact: Artifact, feed: Feed) -> Any:
     checkpoint = load_checkpoint(artifact)
     if checkpoint.tokenizer.digest != feed.loaders[0].caches[0].tokenizer_digest:
         raise UserError(f"{artifact.name} has another tokenizer than the run. Use one of the run's own checkpoints.")
-    score = eqx.filter_jit(type(checkpoint.model).score)
+    score: Any = eqx.filter_jit(type(checkpoint.model).score)
     return lambda batch: -np.asarray(score(checkpoint.model, *batch[:3], checkpoint.dtype)[0])
