@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from marin_dagster.core import UserError
+from marin_dagster.core.validation import require_count
 from marin_dagster.models.decoder import DecoderModel
 from marin_dagster.models.decoder_config import Decoder, Llama, Qwen3, Qwen3Moe
 from marin_dagster.models.rope import KINDS, RopeScaling, yarn_magnitude
@@ -84,6 +85,8 @@ def _config(path: Path, settings: dict[str, Any]) -> Decoder:
         required |= {"kv_heads": "num_key_value_heads"}
     if missing := [key for key in required.values() if settings.get(key) is None]:
         raise UserError(f"{path} lacks {', '.join(missing)}. Add what the model was trained with.")
+    for key in required.values():
+        require_count(f"{path}: {key}", settings[key])
     for key, value in _FIXED_KEYS.items():
         if settings.get(key, value) != value:
             raise UserError(f"{path} has {key} = {settings[key]!r}. Only models with {key} = {value!r} can be loaded.")

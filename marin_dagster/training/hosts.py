@@ -13,6 +13,7 @@ from jax.extend.backend import register_backend_factory
 from jax.sharding import NamedSharding, PartitionSpec
 
 from marin_dagster.core import Gang, UserError
+from marin_dagster.models.runtime import configure_jax
 
 _WAIT_MS = 7 * 24 * 3600 * 1000  # In effect for ever: noticing a stall is the watchdog's job.
 
@@ -35,6 +36,12 @@ def join(gang: Gang) -> list[Any]:
         if on_one_machine:
             register_backend_factory("cpu", _cpu_client_on_loopback, priority=0, fail_quietly=False)
     devices = jax.devices()
+    # Only the first process writes to a compilation cache. If it then loads a program that another compiles, gloo's
+    # collectives never meet. On accelerators, a cache that all hosts share is safe, and the user's to name.
+    if not gang.coordinator:
+        configure_jax()
+    elif devices[0].platform == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
     if gang.devices and len(devices) < gang.devices:
         raise UserError(f"The compute profile asks for {gang.devices} devices, but the job found {len(devices)}.")
     return devices[: gang.devices]

@@ -14,7 +14,6 @@ import jax
 from marin_dagster.core import Artifact, Context, Gang, Output, Store, UserError
 from marin_dagster.data.cache import TokenCache
 from marin_dagster.data.loader import DataPosition
-from marin_dagster.models.runtime import configure_jax
 from marin_dagster.training import hardware
 from marin_dagster.training.checkpoints import Position, last_whole_checkpoint, read_header
 from marin_dagster.training.feed import FEED_FILE, Feed
@@ -48,7 +47,6 @@ def run_training(train: Train, ctx: Context | None) -> Output | None:
 
 
 def _run(train: Train, ctx: Context | None, watchdog: Watchdog, log: Any) -> Output | None:
-    configure_jax()
     watchdog.doing("waiting for its other processes and its devices")
     devices, channel = join(Gang.current()), Channel("start")
     origin = _origin(train)

@@ -85,6 +85,7 @@ def test_mixed_layers_run_in_order(kinds):
         ({"rope_scaling": {"type": "longrope"}}, "RoPE scaling is 'longrope'"),
         ({"rope_scaling": {"type": "linear"}}, "factor is None"),
         ({"rope_scaling": "yarn"}, "wrong type"),
+        ({"hidden_size": "64"}, "hidden_size is '64'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_key_value_heads": 3}, "divisor of heads"),

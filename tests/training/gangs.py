@@ -29,7 +29,7 @@ def declare(scenario, tokens):
     if scenario == "grug":
         return grug_run(tokens, mesh=Mesh(data=2, expert=2), validation={"seen": tokens}, validation_tokens=256)
     model = (FailsOnRankOne if scenario == "error" else Bigram)(vocab_size=320, seq_len=16, width=256)
-    return bigram_run(tokens, model=model, tokens=64 * 10**7)
+    return bigram_run(tokens, model=model, tokens=64 * 10**7, stall_minutes=3)
 
 
 def main(scenario, folder):

@@ -111,18 +111,27 @@ def test_two_processes_agree_with_one_device_and_checkpoints_move_between_meshes
 
 @slow
 @pytest.mark.parametrize(
-    ("scenario", "message", "saves"),
+    ("scenario", "message"),
     [
-        ("error", "Rank 1 failed: OSError: this host's disk is gone", 0),
-        ("kill", "Rank 1 was killed by SIGKILL", 0),
-        ("kill-first", "killed by SIGKILL", 0),
-        ("terminate", "cancelled", 1),
+        ("error", "Rank 1 failed: OSError: this host's disk is gone"),
+        ("kill", "Rank 1 was killed by SIGKILL"),
+        ("kill-first", "killed by SIGKILL"),
     ],
 )
-def test_what_happens_to_one_rank_ends_all(scenario, message, saves, tmp_path):
+def test_what_happens_to_one_rank_ends_all(scenario, message, tmp_path):
     ended = python_module("tests.training.gangs", scenario, tmp_path, prefix=loopback_only())
     assert message in ended["error"]
-    assert (ended["alive"], len(ended["saved"])) == ([], saves)
+    assert (ended["alive"], ended["saved"]) == ([], [])
+
+
+@slow
+def test_a_signal_to_one_rank_saves_for_all_and_a_second_gang_does_not_hang(tmp_path):
+    for attempt in ("cold", "warm"):
+        (folder := tmp_path / attempt).mkdir()
+        env = {"MARIN_HOME": str(tmp_path / "home")}
+        ended = python_module("tests.training.gangs", "terminate", folder, prefix=loopback_only(), env=env)
+        assert "cancelled" in ended["error"]
+        assert (ended["alive"], len(ended["saved"])) == ([], 1)
 
 
 def test_the_67b_model_traces_on_256_devices_with_nothing_large_replicated():
@@ -195,7 +204,7 @@ def test_a_step_with_tpu_kernels_compiles(lab, peers, device, kernels):
 
 @slow
 def test_fit_says_when_a_run_does_not(lab, peers):
-    assert "by an ESTIMATE" in lab.text("fit", "wide", "--device", "h100", "--devices", 8)
+    assert "by an ESTIMATE" in lab.text("fit", "wide", "--device", "h200", "--devices", 8)
     assert "`tpu` extra" in lab.json("fit", "wide", "--device", "v6e", "--devices", 1, status=1)["note"]
     assert "does not say which GPU" in lab.error("fit", "unnamed")
     assert "splits each batch 16 ways" in lab.error("fit", "wide", "--device", "v6e", "--devices", 16)
