@@ -54,9 +54,22 @@ from marin_dagster.data import (
 )
 from marin_dagster.evals import CheckpointEvals, Evaluate, HarnessTask, HeldOutTask, Score, Unigram
 from marin_dagster.launch import Budget, Profile, build, run
-from marin_dagster.models import GrugMoe, Llama, Qwen3, Qwen3Moe, RopeScaling
+from marin_dagster.models import GrugMoe, Llama, ModelConfig, Qwen3, Qwen3Moe, RopeScaling
 from marin_dagster.reports import DataReport, Report
-from marin_dagster.training import AdamH, AdamW, Mesh, Muon, MuonH, Phase, Pretrained, TensorBoard, Train, Wandb
+from marin_dagster.training import (
+    AdamH,
+    AdamW,
+    Mesh,
+    Muon,
+    MuonH,
+    Optimizer,
+    Phase,
+    Pretrained,
+    TensorBoard,
+    Tracker,
+    Train,
+    Wandb,
+)
 
 if TYPE_CHECKING:
     from marin_dagster.orchestration import ComputeResource, StoreResource, build_definitions
@@ -97,8 +110,10 @@ __all__ = [
     "Label",
     "Llama",
     "Mesh",
+    "ModelConfig",
     "Muon",
     "MuonH",
+    "Optimizer",
     "Output",
     "Partitioned",
     "Phase",
@@ -122,6 +137,7 @@ __all__ = [
     "TermEmbedding",
     "Tokenize",
     "Tokenizer",
+    "Tracker",
     "Train",
     "Transform",
     "Unigram",

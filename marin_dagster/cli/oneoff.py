@@ -1,6 +1,7 @@
 """For commands that declare a step of their own: they build it into the store like any other."""
 
 import re
+import sys
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -36,6 +37,11 @@ def artifact_or_location(text: str, store: Store) -> Artifact | str:
     ):
         return store.find(text)
     return text
+
+
+def reach_lab_models() -> None:
+    """A checkpoint of a lab's own model names a class that is imported from the lab's folder."""
+    sys.path.append(str(Path.cwd()))
 
 
 def name_part(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from marin_dagster.cli.command import Reply, add_command, positive, store_of
 from marin_dagster.cli.lab import open_lab, select
+from marin_dagster.cli.oneoff import reach_lab_models
 from marin_dagster.cli.text import size, table
 from marin_dagster.core import UserError, has_references
 from marin_dagster.core.planner import Planner
@@ -57,7 +58,7 @@ def fit(args: argparse.Namespace, reply: Reply) -> int:
 
     if not device and profile.accelerator == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    elif not device and (profile.accelerator == "tpu" or profile.accelerator not in (None, jax.default_backend())):
+    elif not device and profile.accelerator and (profile.accelerator == "tpu" or jax.default_backend() != "gpu"):
         raise UserError(
             f"The profile {train.compute} does not say which {profile.accelerator.upper()} it has. "
             "Set its device and devices, or pass --device and --devices."
@@ -83,6 +84,7 @@ def batch(args: argparse.Namespace, reply: Reply) -> None:
     """Show the documents that one step of a training run read."""
     from marin_dagster.training.batch_documents import documents, open_feed
 
+    reach_lab_models()
     store = store_of(args)
     rows = list(documents(open_feed(store, args.run), args.step, store.find(args.score) if args.score else None))
     if args.score:

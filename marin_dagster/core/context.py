@@ -15,6 +15,7 @@ from marin_dagster.core.canonical import as_json
 from marin_dagster.core.collect import drop_children
 from marin_dagster.core.errors import LeaseLost, UserError
 from marin_dagster.core.events import Event
+from marin_dagster.core.holds import reserved_labels
 from marin_dagster.core.journal import now
 from marin_dagster.core.lease import Lease
 from marin_dagster.core.manifest import digest_of, seal
@@ -127,6 +128,10 @@ class Context:
     def children(self) -> list[Artifact]:
         """The children that this and earlier attempts have committed, by label."""
         return self._lease.store.children(self.key, self.name)
+
+    def wanted_children(self) -> set[str]:
+        """The labels of the children that declared steps take as inputs."""
+        return reserved_labels(self._lease.store, self.key)
 
     @contextlib.contextmanager
     def child(self, label: str, *, produces: str = "files") -> Iterator[Child]:

@@ -32,8 +32,8 @@ def with_ancestors(steps: Iterable[Step], *, above: Iterable[str] = ()) -> list[
 
 
 def sinks(steps: list[Step]) -> list[Step]:
-    """Those of `steps` that none of the others uses."""
-    used = {parent.name for step in steps for parent in step.parents}
+    """Those of `steps` that none of the others needs to finish."""
+    used = {name for step in steps for name in step.awaited}
     return [step for step in steps if step.name not in used]
 
 

@@ -59,7 +59,10 @@ class _Blocked(Exception):
 
 
 def plan(steps: Iterable[Step], store: Store | None = None) -> list[Decision]:
-    """What it takes to have `steps` in the store: a decision for each of them and their ancestors, parents first."""
+    """What it takes to have `steps` in the store: a decision for each of them and their ancestors, parents first.
+
+    An unfinished ancestor is left out if only its children are used, and those are committed.
+    """
     return Planner(store or Store()).plan(steps)
 
 
@@ -112,6 +115,7 @@ class Planner:
                 order = with_ancestors(targets, above=self._settled)
                 self._decide_all(order)
                 self.needed = {step.name for step in targets} if needed is None else set(needed)
+                order = self._without_spare(order, {step.name for step in targets})
                 if not self._find_losses(order):
                     return [self.decisions[step.name] for step in order]
 
@@ -129,6 +133,19 @@ class Planner:
         with ThreadPoolExecutor(_OBJECT_STORE_READERS) as pool:
             for depth in sorted(levels):
                 self.decisions.update({one.name: one for one in pool.map(self._decide, levels[depth])})
+
+    def _without_spare(self, order: list[Step], targets: set[str]) -> list[Step]:
+        """Leaves out unfinished steps that have committed all the children that the plan wants of them."""
+        wanted = targets | self._forced.keys()
+        for step in (step for step in order if step.name not in self._settled):
+            wanted |= step.awaited
+            for link in (link for link in step.links if isinstance(link, ChildReference)):
+                if link.step.name not in wanted and self.decisions[link.step.name].action == "build":
+                    try:
+                        self._child(link)
+                    except _Waiting:
+                        wanted.add(link.step.name)
+        return [step for step in order if step.name in wanted or self.decisions[step.name].action != "build"]
 
     def _find_losses(self, order: list[Step]) -> bool:
         """Turns hits whose files are needed but lost into builds. True if keys must be decided again.

@@ -89,6 +89,11 @@ class ChildReference(Reference):
     def needs_files(self) -> bool:
         return self.step.is_made_of_children
 
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it can be used while `step` is running or has failed. A blocking gate must have its say first."""
+        return not self.needs_files and not any(gate.blocking for gate in self.step.gates)
+
 
 def has_references(config: Any) -> bool:
     """Whether a step or a config value holds something that waits for an upstream result, so cannot be validated."""

@@ -142,6 +142,13 @@ class Step(_Declaration):
         steps = (link.step if isinstance(link, Reference) else link for link in self.links)
         return tuple({step: None for step in (*steps, *self.after) if isinstance(step, Step)})
 
+    @functools.cached_property
+    def awaited(self) -> frozenset[str]:
+        """The names of the parents that must finish first. Of the others it needs only some children."""
+        links = (link for link in self.links if not (isinstance(link, ChildReference) and link.stands_alone))
+        steps = (link.step if isinstance(link, Reference) else link for link in links)
+        return frozenset(step.name for step in (*steps, *self.after) if isinstance(step, Step))
+
     @property
     def summary(self) -> str:
         """The step's description, else the first paragraph of its kind's docstring."""

@@ -33,6 +33,21 @@ class Cursor(NamedTuple):
     targets: int
     piece: int
     seed: int
+    reshuffles: tuple[tuple[int, int], ...] = ()  # For each later seed: the first piece that it orders, and the seed.
+
+    def with_seed(self, seed: int) -> "Cursor":
+        """Another seed reorders the pieces that have not been begun."""
+        if seed == (self.reshuffles[-1][1] if self.reshuffles else self.seed):
+            return self
+        return self._replace(reshuffles=(*self.reshuffles, (-(-self.targets // self.piece), seed)))
+
+    def piece_at(self, number: int, pieces: int, digest: str) -> int:
+        """Which of the cache's pieces comes at that place in the stream."""
+        epoch, index = divmod(number, pieces)
+        for first, seed in reversed(self.reshuffles):
+            if index >= (fixed := max(first - epoch * pieces, 0)):
+                index = fixed + permute(index - fixed, pieces - fixed, f"{seed}/{digest}/{epoch}/{first}")
+        return permute(index, pieces, f"{self.seed}/{digest}/{epoch}")
 
 
 class DataPosition(NamedTuple):
@@ -44,15 +59,19 @@ class DataPosition(NamedTuple):
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "DataPosition":
-        return cls(document["sequences"], {key: Cursor(**one) for key, one in document["cursors"].items()})
+        cursors = {
+            digest: Cursor(**{**cursor, "reshuffles": tuple(map(tuple, cursor["reshuffles"]))})
+            for digest, cursor in document["cursors"].items()
+        }
+        return cls(document["sequences"], cursors)
 
 
 class MixtureLoader:
     """The sequence at any position is a pure function of the caches' digests and this class's other arguments.
 
     Each cache is cut into pieces of `shuffle_len` targets (by default `seq_len`), and gives every one once per epoch.
-    A cache that `start` has a cursor for goes on from there, in the pieces and order that it had. So nothing is
-    skipped or read twice when the mixture or the sequence length changes. No document runs across two pieces.
+    A cache that `start` has a cursor for goes on from there, in the pieces that it had. So nothing is skipped or read
+    twice when the mixture, the seed or the sequence length changes. No document runs across two pieces.
     """
 
     def __init__(
@@ -74,7 +93,7 @@ class MixtureLoader:
         self._interleaving = Interleaving(weights, f"{self.seed}/mixture")
         self._drawn_before = self._interleaving.counts(self.start.sequences)
         unread = Cursor(0, int(shuffle_len or seq_len), self.seed)
-        self.cursors = [self.start.cursors.get(cache.digest, unread) for cache in self.caches]
+        self.cursors = [self.start.cursors.get(cache.digest, unread).with_seed(self.seed) for cache in self.caches]
 
         first = self.caches[0]
         self._bos_id, self._eos_id = first.bos_id, first.eos_id
@@ -101,8 +120,7 @@ class MixtureLoader:
         end, ranges = at + self.seq_len, []
         while at < end:
             number, offset = divmod(at, cursor.piece)
-            epoch, index = divmod(number, size)
-            piece = permute(index, size, f"{cursor.seed}/{self.caches[component].digest}/{epoch}")
+            piece = cursor.piece_at(number, size, self.caches[component].digest)
             first, count = piece * cursor.piece + offset + 1 - self._lead, min(end - at, cursor.piece - offset)
             ranges.append((first, first + count))
             at += count

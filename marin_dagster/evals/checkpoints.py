@@ -116,7 +116,8 @@ class CheckpointEvals:
         found = []
         for artifact in (*store.children(key, name), store.get(key, name)):
             if artifact and artifact.produces == "checkpoint":
-                step, tokens = artifact.result.get("step"), artifact.result.get("tokens")
+                result = artifact.result
+                step, tokens = result.get("step"), result.get("total_tokens", result.get("tokens"))
                 label = f"step-{step:06d}" if isinstance(step, int) else artifact.name.rpartition("/")[2]
                 found.append(Sighting(label, artifact.digest, artifact, step, tokens, run))
         return sorted(found, key=lambda one: one.step or 0)

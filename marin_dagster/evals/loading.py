@@ -54,7 +54,7 @@ def load_model(source: Any, ctx: Context, batch_tokens: int) -> LoadedModel:
         checkpoint = load_checkpoint(source if isinstance(source, Artifact) else root)
         model, dtype, tokenizer = checkpoint.model, checkpoint.dtype, checkpoint.tokenizer
         tokenizer_folder = root / "tokenizer"
-        provenance["training_tokens"] = checkpoint.tokens
+        provenance["training_tokens"] = checkpoint.total_tokens
     else:
         folder = local_folder(source, ctx.scratch)
         model, dtype, tokenizer_folder = load_hf(folder), "float32", StorePath(folder)

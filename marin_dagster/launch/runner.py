@@ -152,7 +152,8 @@ class Runner:
             call()
 
     def _start(self, step: Step) -> None:
-        if missing := [one.name for one in step.parents if self._outcomes[one.name].artifact is None]:
+        above = (self._outcomes[one.name] for one in step.parents if one.name in self._outcomes)
+        if missing := [outcome.step.name for outcome in above if outcome.artifact is None]:
             self._finish(Outcome(step, "skipped", f"{missing[0]} was not built"))
             return
         try:
@@ -199,6 +200,9 @@ class Runner:
             Holds(self._store, holder).place(decision.key)
         for label in {*self._policy.reserved.get(decision.name, ()), *self._reserved.get(decision.name, ())}:
             reserve_child(self._store, decision.key, label)
+        for link in (link for link in decision.step.links if isinstance(link, ChildReference)):
+            if (parent := self._planner.decisions[link.step.name]).key and not parent.artifact:
+                reserve_child(self._store, parent.key, link.label)  # Its job may have started before this was declared.
         await_verdicts(self._store, decision.name, decision.key, decision.step.gates)
         profile = find_profile(self._policy.profiles, decision.step)
         supervisor = Supervisor(decision, self._store, profile, emit, self._interrupt)

@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_dagster.core import UserError, has_references
 from marin_dagster.core.validation import require_count, require_number
@@ -27,6 +27,9 @@ class ModelConfig(abc.ABC):
     A subclass is a `@dataclass(frozen=True, kw_only=True)` at the top level of an importable module. Its fields hold
     None, bools, numbers, strings, enums, tuples or other frozen dataclasses: compiled code is looked up by their hash.
     """
+
+    fixed_by_weights: ClassVar[tuple[str, ...]] = ("heads", "kv_heads", "head_dim")
+    """Fields that a run cannot change from its starting checkpoint's, even where the arrays' shapes would allow it."""
 
     vocab_size: int
     seq_len: int
@@ -58,6 +61,13 @@ class ModelConfig(abc.ABC):
     @abc.abstractmethod
     def parameter_count(self) -> int:
         """How many numbers the model holds."""
+
+    def check_split(self, *, batch_size: int, microbatch_size: int, expert_shards: int) -> None:
+        """Raises `UserError` if a step cannot be split so. It is called when a run is declared."""
+        if (experts := getattr(self, "experts", expert_shards)) % expert_shards:
+            raise UserError(
+                f"{experts} experts do not divide among an expert axis of {expert_shards}. Change the mesh."
+            )
 
     def to_json(self) -> dict[str, Any]:
         """`{"type": "module:Class", "fields": {...}}`, which `from_json` reads back."""

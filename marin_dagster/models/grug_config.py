@@ -126,6 +126,10 @@ class GrugMoe(ModelConfig):
 
         return GrugMoeModel.blank(self).filled(key, self.init_std or 0.5 / self.width**0.5)
 
+    def check_split(self, *, batch_size: int, microbatch_size: int, expert_shards: int) -> None:
+        super().check_split(batch_size=batch_size, microbatch_size=microbatch_size, expert_shards=expert_shards)
+        balancing_group(microbatch_size * self.seq_len, self.balance_tokens, is_microbatch=microbatch_size < batch_size)
+
     def is_long(self, layer: int) -> bool:
         """Every fourth layer and the last one see the whole document."""
         return layer % 4 == 3 or layer == self.layers - 1
@@ -173,6 +177,22 @@ class GrugMoe(ModelConfig):
         dense = (self.layers - self.moe_layers) * 3 * width * (self.dense_width or 0)
         norms = (2 * self.layers + 2) * 2 * NORM_RANK * width
         return self.layers * attention + self.moe_layers * moe + dense + norms + width * self.vocab_size
+
+
+def balancing_group(tokens: int, balance_tokens: int | None, *, is_microbatch: bool) -> int:
+    """The size of a group, in a pass over that many tokens."""
+    if balance_tokens is None and is_microbatch:
+        raise UserError(
+            "The model balances its experts over the whole batch, which a microbatch does not see. Give it "
+            f"balance_tokens that divide a microbatch of {tokens:,} tokens. That is part of the run's key."
+        )
+    if tokens % (balance_tokens or tokens):
+        part = "microbatch" if is_microbatch else "batch"
+        raise UserError(
+            f"balance_tokens is {balance_tokens:,}, which does not divide a {part} of {tokens:,} tokens. "
+            f"Set it to a divisor of {part} size × seq_len."
+        )
+    return balance_tokens or tokens
 
 
 def _head_count(width: int, head_dim: int) -> int:

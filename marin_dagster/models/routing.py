@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from marin_dagster.core import UserError
 from marin_dagster.models.execution import ROUTING, current
+from marin_dagster.models.grug_config import balancing_group
 
 _WEIGHT_TOTAL = 2.5
 
@@ -65,18 +65,7 @@ def load_metrics(load: Array) -> dict[str, Array]:
 
 
 def _group_size(tokens: int, group_tokens: int | None) -> int:
-    if group_tokens is None and current().microbatches > 1:
-        raise UserError(
-            "The model balances its experts over the whole batch, which a microbatch does not see. Give it "
-            f"balance_tokens that divide a microbatch of {tokens:,} tokens. That is part of the run's key."
-        )
-    if tokens % (group_tokens or tokens):
-        part = "microbatch" if current().microbatches > 1 else "batch"
-        raise UserError(
-            f"balance_tokens is {group_tokens:,}, which does not divide a {part} of {tokens:,} tokens. "
-            f"Set it to a divisor of {part} size × seq_len."
-        )
-    return group_tokens or tokens
+    return balancing_group(tokens, group_tokens, is_microbatch=current().microbatches > 1)
 
 
 def balancing_bias(scores: Array, routing: Routing, group_tokens: int | None) -> Array:

@@ -59,9 +59,10 @@ def execute(
 def _unheard_of(decision: Decision, outcomes: dict[str, Outcome], planner: Planner, failure: str | None) -> Outcome:
     """For a step that the run said nothing about: one below a failure, or a member that Dagster already had right."""
     step = decision.step
-    if above := [one.name for one in step.parents if outcomes[one.name].artifact is None or outcomes[one.name].error]:
+    parents = [one for one in step.parents if one.name in outcomes]
+    if above := [one.name for one in parents if outcomes[one.name].artifact is None or outcomes[one.name].error]:
         return Outcome(step, "skipped", f"{above[0]} {'failed' if outcomes[above[0]].error else 'was not built'}")
-    for parent in step.parents:
+    for parent in parents:
         planner.settle(planner.decisions[parent.name], outcomes[parent.name].artifact)  # type: ignore[arg-type]
     if (latest := planner.decide_again(step)).action == "reuse":
         return Outcome.of(latest)

@@ -57,7 +57,8 @@ def end_with_the_run() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="run-watch", daemon=True).start()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if Invocation.inherited() is None:  # An evicted worker leaves its jobs running too.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def raise_on_failure(outcomes: Iterable[Outcome]) -> None:

@@ -21,13 +21,14 @@ from marin_dagster.core import StorePath, UserError
 MAX_CHUNK_BYTES = 64 << 20
 MAX_BLOCK_BYTES = 1 << 30  # Digests depend on it.
 ARRAYS_IN_FLIGHT = 8  # Enough to hide an object store's latency; it also bounds the buffers held at once.
+_OUTAGES = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")  # Statuses that a retry may cure.
 
 Value = TypeVar("Value")
 Index = tuple[slice, ...]
 
 
 class UnreadableArray(UserError):
-    """A stored array is missing or damaged, or the store did not answer."""
+    """A stored array is missing or damaged."""
 
 
 class HostArray(NamedTuple):
@@ -128,6 +129,8 @@ def read_arrays(folder: StorePath, wanted: Mapping[str, jax.ShapeDtypeStruct]) -
             return jax.make_array_from_callback(like.shape, target, lambda index: pieces[repr(index)].result())
         except ValueError as error:
             cause = str(error).split(" [", 1)[0]  # Tensorstore appends its spec and source locations in brackets.
+            if cause.startswith(_OUTAGES):
+                raise OSError(f"Cannot read {name} in {folder.url}: {cause}") from error
             raise UnreadableArray(
                 f"Cannot read {name} in {folder.url}: {cause}. Run `marin-dagster verify` to find damaged files."
             ) from error

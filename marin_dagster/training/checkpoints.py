@@ -54,7 +54,8 @@ class Checkpoint:
     tokenizer: TextTokenizer
     dtype: str  # The compute dtype of training, which evaluation should use too.
     step: int
-    tokens: int  # With those of the runs that it was forked from.
+    tokens: int
+    total_tokens: int  # With those of the runs that it was forked from.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,7 @@ class Description:
         # The sizes let whoever finds a copy of this folder tell whether all of it has arrived.
         sizes = {name: info.size for name, info in folder.files().items() if not name.startswith(EXTRAS)}
         (folder / HEADER_FILE).write_text(json.dumps({**header, "files": sizes}, indent=2, sort_keys=True) + "\n")
-        result = {"step": self.position.step, "tokens": self.position.tokens}
+        result = {name: getattr(self.position, name) for name in ("step", "tokens", "total_tokens")}
         return Output(content=hash_json({**header, "arrays": block_hashes}), result=result)
 
 
@@ -94,7 +95,8 @@ def load_checkpoint(source: Artifact | StorePath) -> Checkpoint:
         tokenizer=TextTokenizer.load(folder / "tokenizer"),
         dtype=header["dtype"],
         step=header["position"]["step"],
-        tokens=header["position"]["total_tokens"],
+        tokens=header["position"]["tokens"],
+        total_tokens=header["position"]["total_tokens"],
     )
 
 

@@ -44,7 +44,9 @@ def diagnose(name: str, finding: str, rows: Sequence[Row], checkpoint: str | Non
             [
                 f"{name} diverged at step {step}: {finding}.",
                 *recent,
-                f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint was saved.",
+                f"The last good checkpoint is {checkpoint}. To go on from it, declare a fork and run that by name."
+                if checkpoint
+                else "No checkpoint was saved.",
                 "Lower the learning rates or lengthen the warm-up. If the loss jumped without warning, "
                 f"`marin-dagster batch {name} {step}` shows what that step read.",
             ]

@@ -17,7 +17,7 @@ from marin_dagster.core import UserError
 from marin_dagster.models.execution import BATCH, Execution, executing
 from marin_dagster.training.hardware import DEVICES, find_device
 from marin_dagster.training.layout import arrange, describe_layout
-from marin_dagster.training.setup import make_trainer, pass_sizes
+from marin_dagster.training.setup import compile_checked, make_trainer, pass_sizes
 from marin_dagster.training.train import Train
 from marin_dagster.training.trainer import Trainer
 from marin_dagster.training.trees import named_arrays
@@ -61,7 +61,9 @@ def fit(
         ) or psutil.virtual_memory().total / trainer.mesh.size
     batch_size = max(train.batches.sizes_between(0, train.steps))
     needed, refusal = (
-        _compiled(trainer, batch_size) if is_compiled else (_estimated(train, trainer, batch_size, state), None)
+        _compiled(trainer, batch_size, platform)
+        if is_compiled
+        else (_estimated(train, trainer, batch_size, state), None)
     )
     return Fit(
         fits=not refusal and needed is not None and needed <= available,
@@ -112,9 +114,13 @@ def _tpu_topology(device: str, chips: int) -> tuple[list[Any], str]:
     return list(topologies.get_topology_desc(shape, "tpu", num_slices=slices).devices)[:chips], ""
 
 
-def _compiled(trainer: Trainer, batch_size: int) -> tuple[int | None, str | None]:
+def _compiled(trainer: Trainer, batch_size: int, platform: str) -> tuple[int | None, str | None]:
     try:
-        memory: Any = trainer.trace(batch_size).lower().compile().memory_analysis()
+        if platform == "tpu":
+            step: Any = trainer.trace(batch_size).lower().compile()
+        else:  # The devices are here, so the kernels can be those that a job would settle on.
+            step = compile_checked(trainer, [batch_size], bool)[0][batch_size]
+        memory = step.memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

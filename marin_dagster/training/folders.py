@@ -38,7 +38,7 @@ def _our_own(folder: StorePath, sizes: dict[str, int]) -> Progress:
     for name, size in header["files"].items():
         if sizes.get(name) != size:
             raise Incomplete(f"{name} is missing or cut short")
-    return Progress(header["position"]["step"], header["position"]["tokens"])
+    return Progress(header["position"]["step"], header["position"]["total_tokens"])
 
 
 def _hugging_face(folder: StorePath, sizes: dict[str, int]) -> Progress:

@@ -5,6 +5,7 @@ In a gang every process runs it. Only the first has a `Context`, and so only tha
 
 import dataclasses
 import json
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import jax
 
 from marin_dagster.core import Artifact, Context, Gang, Output, Store, UserError
+from marin_dagster.core.fields import with_fields
 from marin_dagster.data.cache import TokenCache
 from marin_dagster.data.loader import DataPosition
 from marin_dagster.training import hardware
@@ -49,6 +51,7 @@ def run_training(train: Train, ctx: Context | None) -> Output | None:
 def _run(train: Train, ctx: Context | None, watchdog: Watchdog, log: Any) -> Output | None:
     watchdog.doing("waiting for its other processes and its devices")
     devices, channel = join(Gang.current()), Channel("start")
+    train = _with_wanted_checkpoints(train, ctx, channel)
     origin = _origin(train)
     feed = Feed.of(train, origin.data)
     domains = {name: TokenCache(_artifact(cache)) for name, cache in (train.validation or {}).items()}
@@ -58,6 +61,7 @@ def _run(train: Train, ctx: Context | None, watchdog: Watchdog, log: Any) -> Out
     layout = describe_layout(named_arrays(trainer.state_shapes._asdict()), trainer.mesh)
     extras = {FEED_FILE: json.dumps(feed.plan), LAYOUT_FILE: json.dumps(layout, indent=1)}
     if ctx:
+        _compare_models(train)
         _warn(train, feed, dict(trainer.mesh.shape), len(devices) - trainer.mesh.size)
         for name, text in extras.items():
             (ctx.out / name).write_text(text)
@@ -97,15 +101,27 @@ def _artifact(value: Any) -> Artifact:
     return value
 
 
+def _with_wanted_checkpoints(train: Train, ctx: Context | None, channel: Channel) -> Train:
+    """The run saves whatever a declared fork or eval asks of it, whatever its intervals."""
+    labels = channel.from_first(ctx.wanted_children() if ctx else None)
+    wanted = {int(found[1]) for label in labels if (found := re.fullmatch(r"step-([0-9]+)", label))}
+    return with_fields(train, checkpoint_steps=wanted | set(train.checkpoint_steps))
+
+
 def _origin(train: Train) -> Position:
     """The position before the run's first step."""
     if train.start is None:
         return Position()
     found = Position.from_json(read_header(_artifact(train.start))["position"])
+    data = found.data
+    if train.restart_data:
+        mixtures: list[Any] = [phase.data for phase in train.phases]
+        read = {cache.digest for mixture in mixtures for cache, weight in mixture.items() if weight}
+        data = DataPosition(0, {digest: cursor for digest, cursor in data.cursors.items() if digest not in read})
     return Position(
         total_tokens=found.total_tokens,
         optimizer_steps=found.optimizer_steps if train.keep_optimizer else 0,
-        data=DataPosition() if train.restart_data else found.data,
+        data=data,
     )
 
 
@@ -123,15 +139,29 @@ def _check_tokenizers(train: Train, caches: list[TokenCache]) -> None:
         )
 
 
+def _compare_models(train: Train) -> None:
+    """Arrays of the right shapes can still belong to another model."""
+    if train.start is None:
+        return
+    saved, own = read_header(_artifact(train.start))["model"]["fields"], train.model.to_json()["fields"]
+    for field in (field for field in own if field in saved and own[field] != saved[field]):
+        change = f"{field} is {own[field]!r}, and {train.start.name} has {saved[field]!r}"
+        if field in train.model.fixed_by_weights:
+            raise UserError(f"{train.name}: the model's {change}. Keep the checkpoint's architecture.")
+        print(f"The model's {change}.")
+
+
 def _warn(train: Train, feed: Feed, mesh: dict[str, int], idle: int) -> None:
     if idle:
         print(f"WARNING: the mesh {describe(mesh)} leaves {idle} devices idle. Choose a mesh and batch that use all.")
     for loader in feed.loaders:
         for cache, cursor in zip(loader.caches, loader.cursors, strict=True):
-            if cursor.piece < loader.seq_len:
+            is_short = cursor.piece < loader.seq_len
+            if is_short or cursor.piece != (train.shuffle_len or cursor.piece):
+                effect = "no longer context is learnt from it" if is_short else "shuffle_len does not apply to it"
                 print(
-                    f"WARNING: {cache.name} is read in pieces of {cursor.piece:,} tokens, so no longer context is "
-                    "learnt from it. A fork can cut it anew with restart_data=True, which repeats what was read."
+                    f"WARNING: {cache.name} is read in pieces of {cursor.piece:,} tokens, so {effect}. "
+                    "A fork can cut it anew with restart_data=True, which repeats what was read."
                 )
 
 

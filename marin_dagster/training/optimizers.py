@@ -25,15 +25,15 @@ _PLAIN = SimpleNamespace(minimum=min, maximum=max, cos=math.cos)
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(ABC):
-    """The base of all optimisers: a linear warm-up, a stretch at the peak rate, and a decay.
+    """The base of all optimisers: a linear warm-up, a stretch at the peak rate, and a cooldown.
 
     Subclass it as a frozen dataclass. Its fields become part of the training key.
     """
 
     warmup: float = 0.01  # Share of the steps.
-    decay: float = 1.0  # Share of the steps after the warm-up.
-    decay_shape: str = "linear"  # Or "cosine".
-    final_fraction: float = 0.0  # Of the peak learning rate, where the decay ends.
+    cooldown: float = 1.0  # Share of the steps after the warm-up.
+    cooldown_shape: str = "linear"  # Or "cosine".
+    final_fraction: float = 0.0  # Of the peak learning rate, where the cooldown ends.
     rate_scale: float = 1.0  # Multiplies every learning rate. A cooldown starts at its parent's rates through it.
 
     def __post_init__(self) -> None:
@@ -44,10 +44,10 @@ class Optimizer(ABC):
         """Raises `UserError` for a bad setting. Runs once no field refers to an upstream result."""
         self._require("warmup", "a share of the steps, from 0 to below 1", lambda share: 0 <= share < 1)
         self._require("final_fraction", "a share of the peak rate, from 0 to 1", lambda share: 0 <= share <= 1)
-        self._require("decay", "a share of the steps after the warm-up, from 0 to 1", lambda share: 0 <= share <= 1)
+        self._require("cooldown", "a share of the steps after warm-up, from 0 to 1", lambda share: 0 <= share <= 1)
         self._require("rate_scale", "a number above 0", lambda scale: scale > 0)
-        if self.decay_shape not in ("linear", "cosine"):
-            raise UserError(f"{type(self).__name__}'s decay_shape is {self.decay_shape!r}. Use 'linear' or 'cosine'.")
+        if (shape := self.cooldown_shape) not in ("linear", "cosine"):
+            raise UserError(f"{type(self).__name__}'s cooldown_shape is {shape!r}. Use 'linear' or 'cosine'.")
 
     @abstractmethod
     def peak_learning_rate(self, run: RunSize) -> float:
@@ -70,16 +70,16 @@ class Optimizer(ABC):
     def cooling_from(self, run: RunSize, step: int) -> Self:
         """An optimiser that starts at the rates that this one has after `step` steps, and decays to 0."""
         if (share := self._share_of_peak(run, step, _PLAIN)) <= 0:
-            raise UserError("The learning rate has decayed to 0 by then. Fork earlier, or give the fork an optimizer.")
-        return replace(self.settled(run), warmup=0, decay=1, final_fraction=0, rate_scale=_rounded(share))
+            raise UserError(f"The learning rate has decayed to 0 after step {step:,}. Fork at an earlier `step`.")
+        return replace(self.settled(run), warmup=0, cooldown=1, final_fraction=0, rate_scale=_rounded(share))
 
     def _share_of_peak(self, run: RunSize, taken: Any, xp: Any) -> Any:
         """Neither the first step nor the last has rate 0. `xp` is `jax.numpy`, or its like for plain numbers."""
         # Rounding first keeps 0.07 * 100 = 7.000000000000001 from becoming 8 steps.
         warmup = min(math.ceil(round(self.warmup * run.steps, 6)), run.steps - 1)
-        decay = math.ceil(round(self.decay * (run.steps - warmup), 6))
+        decay = math.ceil(round(self.cooldown * (run.steps - warmup), 6))
         left = xp.minimum(xp.maximum(run.steps - taken, 0) / decay, 1) if decay else 1.0
-        left = left if self.decay_shape == "linear" else (1 - xp.cos(math.pi * left)) / 2
+        left = left if self.cooldown_shape == "linear" else (1 - xp.cos(math.pi * left)) / 2
         falling = self.final_fraction + (1 - self.final_fraction) * left
         return self.rate_scale * xp.minimum((taken + 1) / (warmup + 1), falling)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -73,6 +74,17 @@ def _check_numbers(train: Train) -> None:
         raise UserError(f"{train.name}: batch_size has no size to start with. Write it as {{0: 64, 1000: 128}}.")
 
 
+def _check_split(train: Train, batch_size: int) -> None:
+    mesh, size = train.mesh, min(batch_size, int(train.microbatch_size or batch_size))
+    try:
+        if batch_size % size:
+            raise UserError(f"microbatch_size is {size}. Set it to a divisor of {batch_size}.")
+        mesh.shape(mesh.replica * (mesh.data or 1) * mesh.expert * mesh.model, [size])  # On its fewest devices.
+        train.model.check_split(batch_size=batch_size, microbatch_size=size, expert_shards=mesh.expert)
+    except UserError as error:
+        raise UserError(f"{train.name}: {error}") from None
+
+
 def _check_steps(train: Train) -> None:
     name, steps = train.name, train.steps
     if steps < 1:
@@ -80,9 +92,16 @@ def _check_steps(train: Train) -> None:
             f"{name}: tokens is {train.tokens:,.0f}, less than one batch of {train.sequences_per_step:,} sequences of "
             f"{train.model.seq_len:,} tokens. Raise it to at least {train.tokens_per_step:,}, or lower batch_size."
         )
+    if (last := max(train.batches.sizes)) >= steps:
+        raise UserError(f"{name}: batch_size changes after {last:,} steps, of {steps:,}. Its keys count steps.")
+    for field in ("checkpoint_every", "validate_every"):
+        if (interval := getattr(train, field) or math.inf) < train.tokens_per_step:
+            raise UserError(
+                f"{name}: {field} is {interval:,}, less than one step. It counts tokens, "
+                f"of which a step has {train.tokens_per_step:,}."
+            )
     for size in train.batches.sizes_between(0, steps):
-        if size % min(size, train.microbatch_size or size):
-            raise UserError(f"{name}: microbatch_size is {train.microbatch_size}. Set it to a divisor of {size}.")
+        _check_split(train, size)
     if len(train.phases) > 1 and any(a >= b for a, b in pairwise([*train.phase_starts, steps])):
         raise UserError(f"{name}: a phase gets none of the run's {steps:,} steps. Raise its share, or the tokens.")
     window = train.profile_steps

@@ -20,7 +20,7 @@ from marin_dagster.training.trackers import Tracker
 
 # What a fork does not take over from its parent.
 _NOT_INHERITED = {"name", "description", "gates", "after", "salt", "tokens", "start", "keep_optimizer", "restart_data"}
-_NOT_INHERITED |= {"checkpoint_steps", "profile_steps", "data", "batch_size", "optimizer"}
+_NOT_INHERITED |= {"checkpoint_steps", "profile_steps", "data", "batch_size", "microbatch_size", "optimizer"}
 
 
 def checkpoint_label(step: int) -> str:
@@ -77,6 +77,19 @@ class Train(Step):
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", normalized(self.name, self.data))
         super().__post_init__()
+        if not has_references(self):
+            for field, value in self._plainest().items():
+                object.__setattr__(self, field, value)
+
+    def _plainest(self) -> dict[str, Any]:
+        """Settings that can be written in several ways, in the way that the key holds."""
+        mixtures: list[Any] = [phase.data for phase in self.phases]
+        mixtures = [dict.fromkeys(mixture, 1.0) if len(mixture) == 1 else mixture for mixture in mixtures]
+        phases = tuple(Phase(phase.share, mixture) for phase, mixture in zip(self.phases, mixtures, strict=True))
+        plainest = {"data": phases if len(phases) > 1 else mixtures[0], "validation": self.validation or None}
+        if isinstance(self.batch_size, Mapping) and len(self.batch_size) == 1:
+            plainest["batch_size"] = self.batch_size[0]
+        return plainest | ({"keep_optimizer": True, "restart_data": False} if self.start is None else {})
 
     def check(self) -> None:
         check_settings(self)
@@ -172,17 +185,34 @@ class Train(Step):
         fields = {key: getattr(self, key) for key in self.__dataclass_fields__ if key in vars(self)}
         settings = {key: value for key, value in fields.items() if key not in _NOT_INHERITED}
         settings["start"] = self if step is None else self.checkpoint(step)
-        if {"data", "batch_size", "optimizer"} - changes.keys():
-            taken = self.steps if step is None else int(step)
-            self._require_known([phase.share for phase in self.phases])
-            settings["data"] = self.phases[sum(start <= taken for start in self.phase_starts) - 1].data
-            # As many tokens in a step, whatever the fork's sequence length.
-            seq_len = getattr(changes.get("model"), "seq_len", self.model.seq_len)
-            settings["batch_size"] = max(1, self.batches.size(taken) * self.model.seq_len // seq_len)
-            if "optimizer" not in changes:
-                self._require_known(self.optimizer)
-                settings["optimizer"] = self.optimizer.cooling_from(self.size, taken)
+        inherited = (key for key in ("data", "batch_size", "microbatch_size", "optimizer") if key not in changes)
+        for key in inherited:
+            try:
+                settings[key] = self._inherited(key, step, changes.get("model", self.model))
+            except UserError as error:
+                raise UserError(f"{name} cannot take its {key} from {self.name}. {error} Or pass {key}=.") from None
         return type(self)(name, tokens=tokens, **settings | changes)
+
+    def _inherited(self, key: str, step: int | None, model: Any) -> Any:
+        """A fork's setting. It asks for this run's size only if it must, since that may wait for a result."""
+
+        def taken() -> int:
+            return self.steps if step is None else int(step)
+
+        if key == "optimizer":
+            self._require_known(self.optimizer)
+            return self.optimizer.cooling_from(self.size, taken())
+        if key == "data" and len(self.phases) > 1:
+            self._require_known([phase.share for phase in self.phases])
+            return self.phases[sum(start <= taken() for start in self.phase_starts) - 1].data
+        value = getattr(self, key)
+        if key == "batch_size" and (value is None or isinstance(value, Mapping)):
+            value = self.batches.size(taken())
+        if key == "data" or value is None or model is self.model:
+            return value
+        self._require_known(self.model, model, value)
+        # As many tokens in a step and in a pass, whatever the fork's sequence length.
+        return max(1, int(value) * self.model.seq_len // getattr(model, "seq_len", self.model.seq_len))
 
     def build(self, ctx: Context) -> Output:
         from marin_dagster.training.job import run_training

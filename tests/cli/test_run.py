@@ -83,16 +83,28 @@ def test_a_job_outlives_its_launcher_and_a_rerun_attaches(shell, store, gate, sl
     assert len(store.find("slow").receipt["attempts"]) == 1
 
 
-@pytest.mark.parametrize("interrupt", [os.kill, os.killpg])
-def test_ctrl_c_stops_the_job_and_keeps_its_children(shell, store, gate, slow, interrupt):
+@pytest.mark.parametrize(
+    ("interrupt", "number"), [(os.kill, signal.SIGINT), (os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM)]
+)
+def test_ctrl_c_or_sigterm_stops_the_job_and_keeps_its_children(shell, store, gate, slow, interrupt, number):
     run = shell.start("run")
     (job,) = wait_for(lambda: pids(gate))
-    interrupt(run.pid, signal.SIGINT)
+    interrupt(run.pid, number)
     shell.finish(run, 130)
     assert "Traceback" not in run.log.read_text()
     assert not is_running(job)
     assert [attempt["cause"] for attempt in store.log(store.names.latest("slow")).attempts()] == ["cancelled"]
     assert store.lookup("slow/early")
+
+
+def test_a_committed_child_is_used_while_its_parent_runs(shell, store, gate):
+    declare(shell, f"last = join('last', parts=[gated('slow', gate={str(gate)!r}).child('early')])")
+    parent = shell.start("run", "slow")
+    wait_for(lambda: store.exists() and store.lookup("slow/early"))
+    assert shell.json("run", "last")["built"] == ["last"]
+    assert [(one["name"], one["action"]) for one in shell.json("plan")] == [("slow", "build"), ("last", "reuse")]
+    (gate / "open").touch()
+    shell.finish(parent)
 
 
 def test_data_edited_during_a_run_does_not_restart_what_has_finished(shell, store, gate):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from marin_dagster.core import UserError
 from marin_dagster.data import Tokenize, Tokenizer
 from marin_dagster.data.cache import TokenCache
-from marin_dagster.data.loader import DataPosition, MixtureLoader
+from marin_dagster.data.loader import Cursor, DataPosition, MixtureLoader
 from marin_dagster.data.order import Interleaving, permute
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
@@ -141,11 +141,11 @@ def test_bad_mixtures_are_refused(cache_of):
 @given(
     legs=st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9), st.integers(0, 3), st.integers(1, 3)), max_size=4)
 )
-def test_no_change_of_length_mixture_or_seed_skips_or_repeats_a_target(cache_of, texts, bos_token, legs):
+def test_no_change_of_length_or_mixture_skips_or_repeats_a_target(cache_of, texts, bos_token, legs):
     caches = [cache_of(texts, bos_token), cache_of(texts[::-1], bos_token)]
     position, read = DataPosition(), {cache.digest: [] for cache in caches}
-    for seed, (seq_len, count, *weights) in enumerate([(8, 4, 1, 1), *legs]):
-        loader = MixtureLoader(list(zip(caches, weights, strict=True)), seq_len=seq_len, seed=seed, start=position)
+    for seq_len, count, *weights in [(8, 4, 1, 1), *legs]:
+        loader = MixtureLoader(list(zip(caches, weights, strict=True)), seq_len=seq_len, seed=0, start=position)
         batch = loader.batch(position.sequences, count)
         for row, pairs in enumerate(np.stack([batch.tokens, batch.targets], axis=-1).tolist()):
             read[loader.caches[loader.locate(position.sequences + row)[0]].digest] += pairs
@@ -154,6 +154,19 @@ def test_no_change_of_length_mixture_or_seed_skips_or_repeats_a_target(cache_of,
         pairs = read[cache.digest]
         unbroken = MixtureLoader([(cache, 1)], seq_len=8, seed=0).batch(0, len(pairs) // 8 + 1)
         assert pairs == np.stack([unbroken.tokens, unbroken.targets], axis=-1).reshape(-1, 2)[: len(pairs)].tolist()
+
+
+@given(pieces=st.integers(1, 30), legs=st.lists(st.tuples(st.integers(0, 90), st.integers(0, 3)), max_size=5))
+def test_new_seeds_keep_what_was_read_and_each_epoch_whole(pieces, legs):
+    cursor = Cursor(0, 8, 0)
+    for targets, seed in legs:
+        before = cursor._replace(targets=cursor.targets + targets)
+        cursor = before.with_seed(seed)
+        for begun in range(-(-cursor.targets // 8)):
+            assert cursor.piece_at(begun, pieces, "digest") == before.piece_at(begun, pieces, "digest")
+    for epoch in range(60 // pieces + 1):
+        order = [cursor.piece_at(epoch * pieces + index, pieces, "digest") for index in range(pieces)]
+        assert sorted(order) == list(range(pieces))
 
 
 def test_a_document_never_runs_across_two_pieces(cache_of):

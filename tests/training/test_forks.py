@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +15,10 @@ from marin_dagster.training.batch_documents import documents, open_feed
 from marin_dagster.training.checkpoints import load_checkpoint
 from marin_dagster.training.divergence import Diverged
 from marin_dagster.training.metrics import read_metrics
+from tests.shell import ROOT
 from tests.training.lab import Bigram, Sgd, bigram_run, loader_fails_in, losses, mathematics, token_cache
 
-STEADY = {"warmup": 0, "decay": 0}
+STEADY = {"warmup": 0, "cooldown": 0}
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def test_a_fork_that_changes_nothing_is_its_parent(build, tokens, other):
     assert losses(fork) == losses(build(parent))[5:]
     ends = [load_checkpoint(artifact) for artifact in (fork, build(parent))]
     np.testing.assert_array_equal(ends[0].model.head, ends[1].model.head)
-    assert [(end.step, end.tokens) for end in ends] == [(7, 768), (12, 768)]
+    assert [(end.step, end.tokens, end.total_tokens) for end in ends] == [(7, 448, 768), (12, 768, 768)]
 
 
 def test_a_cooldown_decays_from_its_parents_rate_and_resumes(build, store, tokens):
@@ -62,7 +64,7 @@ def test_a_cooldown_decays_from_its_parents_rate_and_resumes(build, store, token
 def test_no_target_is_skipped_or_repeated_across_phases_batch_sizes_and_forks(build, store, tokens, other, capsys):
     phases = [Phase(1, {tokens: 1, other: 1}), Phase(1, other), Phase(2, {tokens: 3, other: 1})]
     parent = bigram_run(phases, tokens=1024, batch_size={0: 4, 6: 8}, checkpoint_steps=[9], checkpoint_every=320)
-    mid = parent.fork("mid", step=9, tokens=256, data=other, seed=5, checkpoint_every=None)
+    mid = parent.fork("mid", step=9, tokens=256, data=other, checkpoint_every=None)
     longer = mid.fork("longer", tokens=400, data=tokens, model=replace(parent.model, seq_len=40), optimizer=MuonH())
     with loader_fails_in(step=8):
         build(parent)
@@ -86,6 +88,25 @@ def test_no_target_is_skipped_or_repeated_across_phases_batch_sizes_and_forks(bu
         assert len(set(read)) == len(read) > 400
 
 
+def test_a_fork_has_its_step_saved_and_goes_on_from_a_parent_that_diverged(build, store, tokens):
+    parent = bigram_run(tokens, model=Bigram(vocab_size=320, seq_len=16, width=8, breaks_at=9), checkpoint_every=None)
+    fork = parent.fork("fork", step=5, tokens=128, model=replace(parent.model, breaks_at=99))
+    with pytest.raises(Diverged, match="last good checkpoint is bigram/step-000005"):
+        build(fork)
+    assert build(fork).result == {"step": 2, "tokens": 128, "total_tokens": 448}
+    assert len(store.log(store.names.latest("bigram")).attempts()) == 1
+
+
+def test_a_new_seed_reorders_what_is_unread_and_a_restart_leaves_other_caches_alone(build, store, tokens, other):
+    parent = bigram_run({tokens: 1, other: 1}, optimizer=MuonH(**STEADY))
+    restarted = parent.fork("restarted", tokens=64, data=other, restart_data=True)
+    for seed in (0, 1):
+        build(restarted.fork(f"seed-{seed}", tokens=128, data=tokens, seed=seed, optimizer=MuonH()))
+    before, first, second = (targets_read(store, name, tokens) for name in ("bigram", "seed-0", "seed-1"))
+    assert first != second
+    assert not set(before) & {*first, *second}
+
+
 def test_a_longer_context_with_a_new_rope_base_keeps_the_weights(build, store, tokens):
     model = Llama(vocab_size=320, seq_len=16, width=16, layers=1, heads=2, kv_heads=1, head_dim=8, mlp_width=16)
     parent = bigram_run(tokens, model=model, optimizer=AdamW(learning_rate=0.03, **STEADY), shuffle_len=64)
@@ -93,6 +114,8 @@ def test_a_longer_context_with_a_new_rope_base_keeps_the_weights(build, store, t
     assert losses(fork)[0] < losses(build(parent))[0] - 1
     assert load_checkpoint(fork).model.config.rope_base == 1e6
     assert np.diff(targets_read(store, "longer", tokens, 1)).tolist() == [1] * 63
+    with pytest.raises(UserError, match="heads is 4, and bigram has 2"):
+        build(parent.fork("reshaped", tokens=64, model=replace(model, heads=4, kv_heads=2, head_dim=4)))
 
 
 def test_a_start_that_does_not_fit_is_named(build, store, tokens, tmp_path):
@@ -120,6 +143,8 @@ def test_batch_shows_the_documents_behind_a_failed_step(build, shell, tokens):
     run = bigram_run(tokens, model=Bigram(vocab_size=320, seq_len=16, width=8, breaks_at=6), checkpoint_steps=[3])
     with pytest.raises(Diverged) as caught:
         build(run)
+    shutil.copytree(ROOT / "tests" / "training", shell.folder / "tests" / "training")  # The model is a lab's own.
+    shell.env["PYTHONPATH"] = ""
     rows = shell.json("batch", "bigram", 4, "--score", "bigram/step-000003")
     texts = {row["id"]: row["text"] for row in map(json.loads, shell.text("data", "cat", "words").splitlines())}
     assert all(row["text"] in texts[row["id"]] for row in rows)

@@ -39,7 +39,7 @@ def test_one_row_for_each_step(unbroken_grug):
 
 def test_summary(unbroken_grug, finished, tokens):
     metrics = unbroken_grug.metrics
-    assert unbroken_grug.result == {"step": 24, "tokens": 3072}
+    assert unbroken_grug.result == {"step": 24, "tokens": 3072, "total_tokens": 3072}
     assert metrics["final_loss"] == read_metrics(unbroken_grug)[-1]["loss"]
     assert metrics["flops"] == grug_run(tokens).flops
     assert (metrics["mfu"], metrics["peak_device_bytes"], metrics["resumed_from"]) == (None, None, None)

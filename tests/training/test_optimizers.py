@@ -86,7 +86,7 @@ def test_matches_numpy(optimizer, matrix_rule):
 @pytest.mark.parametrize("kind", [AdamW, Muon])
 def test_weight_decay_and_clipping_match_numpy(kind):
     params, gradients = random_arrays(0), [random_arrays(seed, 0.02 * seed) for seed in range(1, 9)]
-    result = optimize(kind(learning_rate=0.05, warmup=0, decay=0), params, gradients)
+    result = optimize(kind(learning_rate=0.05, warmup=0, cooldown=0), params, gradients)
     norms = [np.sqrt(sum(np.square(array).sum() for array in gradient.values())) for gradient in gradients]
     assert min(norms) < 1 < max(norms)
     for name in ("wide", "head", "embedding"):
@@ -133,9 +133,9 @@ def test_orthogonalize_brings_singular_values_near_one(shape):
         ({"warmup": 0.07}, 100, {6: 7 / 8, 7: 1}),
         ({"warmup": 0, "final_fraction": 0.05}, 100, {0: 1, 50: 0.525, 100: 0.05}),
         ({}, 1, {0: 1}),
-        ({"warmup": 0, "decay": 0.2, "rate_scale": 0.5}, 100, {0: 0.5, 80: 0.5, 90: 0.25}),
-        ({"warmup": 0, "decay": 0}, 100, {0: 1, 99: 1}),
-        ({"warmup": 0, "decay_shape": "cosine"}, 90, {0: 1, 30: 0.75, 45: 0.5}),
+        ({"warmup": 0, "cooldown": 0.2, "rate_scale": 0.5}, 100, {0: 0.5, 80: 0.5, 90: 0.25}),
+        ({"warmup": 0, "cooldown": 0}, 100, {0: 1, 99: 1}),
+        ({"warmup": 0, "cooldown_shape": "cosine"}, 90, {0: 1, 30: 0.75, 45: 0.5}),
     ],
 )
 def test_schedule(settings, steps, expected):
@@ -154,8 +154,8 @@ def test_schedule(settings, steps, expected):
         {"epsilon": 1e-40},
         {"momentum": True},
         {"warmup": 100},
-        {"decay": 2},
-        {"decay_shape": "step"},
+        {"cooldown": 2},
+        {"cooldown_shape": "step"},
         {"rate_scale": 0},
         {"final_fraction": 2},
     ],

@@ -174,7 +174,7 @@ steps = [
     Train("v5p", model=model, mesh=Mesh(expert=2), compute="v5p", **settings),
     Train("v6e", model=model, mesh=ring, kernels="fused", compute="v6e", **settings),
     Train("wide", model=wide, **settings),
-    Train("tiny", model=GrugMoe.cpu(32), compute="cpu", **settings),
+    Train("tiny", model=GrugMoe.cpu(32), **settings),
     Train("unnamed", model=model, compute="gpu", **settings),
 ]
 profiles = {"gpu": Profile(accelerator="gpu"), **{name: Profile(device=name, devices=4) for name in ("v5p", "v6e")}}
@@ -208,7 +208,8 @@ def test_fit_says_when_a_run_does_not(lab, peers):
     assert "`tpu` extra" in lab.json("fit", "wide", "--device", "v6e", "--devices", 1, status=1)["note"]
     assert "does not say which GPU" in lab.error("fit", "unnamed")
     assert "splits each batch 16 ways" in lab.error("fit", "wide", "--device", "v6e", "--devices", 16)
-    assert lab.json("fit", "tiny")["source"] == "compiler"
+    found = lab.json("fit", "tiny", "--devices", 2)
+    assert (found["source"], found["mesh"]["data"]) == ("compiler", 2)
     lab.env["PYTHONPATH"] = str(peers / "tpu")
     found = lab.json("fit", "wide", "--device", "v6e", "--devices", 1, status=1)
     assert (found["source"], found["needed_bytes"] > found["available_bytes"]) == ("compiler", True)

@@ -41,8 +41,9 @@ def test_sizes():
 
 
 def test_only_the_mathematics_is_in_the_key():
-    same = [{"tokens": 100_000}, {"data": {WEB: 1.0}}, {"checkpoint_every": 5, "checkpoint_minutes": 1}]
-    same += [{"mesh": Mesh(expert=2), "microbatch_size": 2, "remat": "full", "kernels": "fused"}]
+    same = [{"tokens": 100_000}, {"data": {WEB: 1.0}}, {"checkpoint_every": 5e3, "checkpoint_minutes": 1}]
+    same += [{"data": [Phase(3, {WEB: 2})], "batch_size": {0: 8}, "validation": {}, "keep_optimizer": False}]
+    same += [{"mesh": Mesh(expert=2), "microbatch_size": 8, "remat": "full", "kernels": "fused"}]
     same += [{"trackers": [TensorBoard("logs")], "profile_steps": (2, 3), "checkpoint_steps": [4], "stall_minutes": 1}]
     assert {version(**overrides) for overrides in same} == {version()}
     different = [
@@ -96,6 +97,12 @@ def test_checkpoint_references():
         ({"batch_size": 2.5}, "batch_size is 2.5"),
         ({"seed": -1}, "seed is -1"),
         ({"checkpoint_every": 0}, "checkpoint_every is 0"),
+        ({"checkpoint_every": 50}, "less than one step. It counts tokens"),
+        ({"batch_size": {0: 8, 50_000: 16}}, "Its keys count steps"),
+        ({"microbatch_size": 4}, "balance_tokens that divide a microbatch of 512"),
+        ({"model": GrugMoe.cpu(64, balance_tokens=1000)}, "does not divide a batch of 1,024"),
+        ({"mesh": Mesh(data=3)}, "splits each batch 3 ways"),
+        ({"mesh": Mesh(expert=3), "batch_size": 6}, "8 experts do not divide"),
         ({"batch_size": {10: 8}}, "no size to start with"),
         ({"batch_size": {0: 8, 5: 0}}, "batch_size after 5 steps is 0"),
         ({"batch_size": {0: 8, 5: 12}, "microbatch_size": 8}, "microbatch_size is 8. Set it to a divisor of 12"),
@@ -136,9 +143,11 @@ def test_declaring_imports_nothing_heavy():
 
 @given(st.dictionaries(st.integers(1, 30), st.integers(1, 9), max_size=3), st.integers(1, 9), st.integers(9, 200))
 def test_a_batch_schedule_agrees_with_counting_step_by_step(changes, first, sequences):
-    run, totals, size = declare(batch_size={0: first, **changes}, tokens=128 * sequences), [0], first
+    totals, size = [0], first
     while totals[-1] + (size := changes.get(len(totals) - 1, size)) <= sequences:
         totals.append(totals[-1] + size)
+    reached = {step: size for step, size in changes.items() if step < len(totals) - 1}
+    run = declare(batch_size={0: first, **reached}, tokens=128 * totals[-1] + 127)
     assert [run.tokens_at(step) // 128 for step in range(run.steps + 1)] == totals
     assert all(totals[(step := run.step_at(128 * n - 5)) - 1] < n <= totals[step] for n in range(1, totals[-1] + 1))
     assert run.size.tokens == 128 * totals[-1]
@@ -161,6 +170,16 @@ def test_a_fork_takes_the_settings_of_its_moment():
     with pytest.raises(UserError, match="decayed to 0"):
         parent.fork("fork", tokens=1e4)
     assert parent.fork("fork", tokens=1e4, optimizer=MuonH()).start is parent
+    split = declare(model=GrugMoe.cpu(64, balance_tokens=128), microbatch_size=4)
+    longer = split.fork("fork", step=5, tokens=1e4, model=GrugMoe.cpu(64, balance_tokens=128, seq_len=256))
+    assert (longer.batch_size, longer.microbatch_size) == (4, 2)
+
+
+def test_a_run_whose_model_waits_for_a_result_can_be_forked():
+    parent = declare(model=CODE.result("width").map(GrugMoe.cpu))
+    assert parent.fork("fork", step=5, tokens=1e4, optimizer=MuonH()).batch_size == 8
+    with pytest.raises(UserError, match=r"cannot take its optimizer from run.*pass optimizer="):
+        parent.fork("fork", step=5, tokens=1e4)
 
 
 @pytest.mark.parametrize(
