@@ -103,7 +103,7 @@ def _artifact(value: Any) -> Artifact:
 
 def _with_wanted_checkpoints(train: Train, ctx: Context | None, channel: Channel) -> Train:
     """The run saves whatever a declared fork or eval asks of it, whatever its intervals."""
-    labels = channel.from_first(ctx.wanted_children() if ctx else None)
+    labels = channel.from_first(sorted(ctx.wanted_children()) if ctx else None)
     wanted = {int(found[1]) for label in labels if (found := re.fullmatch(r"step-([0-9]+)", label))}
     return with_fields(train, checkpoint_steps=wanted | set(train.checkpoint_steps))
 
