@@ -87,6 +87,13 @@ def test_text_files_read_alike_across_block_boundaries(read, monkeypatch, encodi
     assert read("a.txt", text.replace("\n", newline).encode(encoding)) == [("file", text, {})]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["Первая строка — «текст».", "Πρώτη γραμμή", "पहली पंक्ति", "السطر الأول"])
+def test_other_alphabets_need_no_byte_order_mark(read, encoding, line):
+    text = f"{line}\n" * 300
+    assert read("a.txt", text.encode(encoding)) == [("file", text, {})]
+
+
 @pytest.mark.parametrize(
     ("name", "data"),
     [
@@ -130,6 +137,8 @@ BAD = {
     "checksum.jsonl.gz": (gzip.compress(CLEAN)[:-8] + bytes(8), "gzip data is corrupt"),
     "trailing.jsonl.zst": (zstandard.compress(CLEAN) + b"rubbish", "zstd data is corrupt"),
     "program": (b"\x7fELF\x02\x01\x01" + bytes(60), "line 1: a zero byte"),
+    "stray-zero.txt": (b"1\n2\n" * 40 + b" \x003\n", "line 81: a zero byte"),
+    "tokens.txt": (b"".join(token.to_bytes(2, "little") for token in range(32, 2000)), "line 1: (a zero )?byte"),
     "paper.txt": (b"%PDF-1.7\n", "PDF is not supported"),
     "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "null.parquet": (parquet(pa.table({"text": ["a", None]})), "row 2: 'text' is null"),

@@ -85,7 +85,10 @@ def head_of(data: Iterator[bytes], size: int = _HEAD_BYTES) -> bytes:
 
 
 def detect_encoding(head: bytes, fallback: str | None) -> str:
-    """A byte-order mark wins over `fallback`. UTF-16 without one shows by the zero in each ASCII character."""
+    """A byte-order mark wins over `fallback`. UTF-16 without one shows by its high bytes.
+
+    Those are zero for ASCII, and below 32 for most other alphabets, where spaces and line ends still bring some zeros.
+    """
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -96,8 +99,11 @@ def detect_encoding(head: bytes, fallback: str | None) -> str:
         return codecs.lookup(fallback).name
     even, odd = head[0:_HEAD_BYTES:2], head[1:_HEAD_BYTES:2]
     for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        printable = all(byte >= 32 or byte in b"\t\n\r\f" for byte, top in zip(low, high, strict=False) if top == 0)
-        if high.count(0) > len(high) / 2 and printable:
+        latin = [byte for byte, top in zip(low, high, strict=False) if top == 0]
+        if not all(byte >= 32 or byte in b"\t\n\r\f" for byte in latin):
+            continue
+        has_spaces = sum(byte in b" \t\n\r" for byte in latin) > len(high) / 50
+        if len(latin) > len(high) / 2 or (has_spaces and sum(top < 32 for top in high) > len(high) * 0.8):
             return name
     return "utf-8"
 
