@@ -83,7 +83,8 @@ def test_labels_read_the_same_however_they_were_saved(build, tmp_path):
     ("change", "message"),
     [
         ({"label": "good"}, "record 'd7' has the label 'good', which is not a number"),
-        ({"label": 55}, "record 'd7' has the label 55, far from the others"),
+        ({"label": 55}, "record 'd7' has the label 55, apart from the others"),
+        ({"label": -1}, "record 'd7' has the label -1, apart from the others, which run from 1 to 5"),
         ({"label": None}, "record 'd7' has no 'label'"),
     ],
 )

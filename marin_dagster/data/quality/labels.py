@@ -83,7 +83,7 @@ def _field(record: str, fields: dict[str, Any], name: str, option: str) -> Any:
 
 
 def _found_scale(values: np.ndarray, first_with: dict[tuple[float, bool], str]) -> tuple[float, float]:
-    """From the lowest label to the highest. A stray 55 or 999 would squeeze the others together, so it is refused."""
+    """From the lowest label to the highest. A stray -1 or 999 would squeeze the others together, so it is refused."""
     distinct, counts = np.unique(values, return_counts=True)
     low, high = float(distinct[0]), float(distinct[-1])
     if low >= 0 and high <= 1:
@@ -93,7 +93,8 @@ def _found_scale(values: np.ndarray, first_with: dict[tuple[float, bool], str]) 
         raise UserError(f"{described}, among numbers from {low:g} to {high:g}. {remedy}")
     for end, rest in ((-1, distinct[:-1]), (0, distinct[1:])):
         is_rare = counts[end] <= max(1, len(values) // 20) and len(values) >= 10
-        if is_rare and len(rest) > 1 and high - low > 3 * np.ptp(rest):
+        is_only_negative = distinct[end] < 0 <= rest[0]  # The usual mark of a text that got no label.
+        if is_rare and len(rest) > 1 and (is_only_negative or high - low > 3 * np.ptp(rest)):
             described = first_with[distinct[end], False]
-            raise UserError(f"{described}, far from the others, which run from {rest[0]:g} to {rest[-1]:g}. {remedy}")
+            raise UserError(f"{described}, apart from the others, which run from {rest[0]:g} to {rest[-1]:g}. {remedy}")
     return low, high
