@@ -1,4 +1,6 @@
 import math
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import haliax as hax
 import jax
@@ -140,3 +142,21 @@ def test_addresses_of_object_stores(monkeypatch):
     }
     assert arrays.os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
     assert kvstore(StorePath("gs://bucket/runs/a")) == {"driver": "gcs", "bucket": "bucket", "path": "runs/a/"}
+
+
+def test_an_outage_is_not_taken_for_damage(monkeypatch):
+    class Unavailable(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+
+    context = arrays.ts.Context({"s3_request_retries": {"max_retries": 1, "initial_delay": "1ms"}})
+    monkeypatch.setattr(arrays.ts, "Context", lambda: context)  # By default it keeps trying for minutes.
+    with ThreadingHTTPServer(("127.0.0.1", 0), Unavailable) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+        with pytest.raises(OSError, match="Cannot read w in s3://bucket/run"):
+            read_like(StorePath("s3://bucket/run"), {"w": np.zeros(2, np.float32)})
+        server.shutdown()
