@@ -11,7 +11,7 @@ Fetch = Callable[[Array], tuple[Array, Array, Array]]
 """A block's keys and values [rows, kv_heads, keys, channel], and which each query sees [rows, queries, keys]."""
 
 
-def attend_blocks(q: Array, kv_heads: int, scale: float, first: Array, stop: Array, fetch: Fetch) -> Array:
+def attend_blocks(q: Array, kv_heads: int, scale: float, blocks: Array, fetch: Fetch) -> Array:
     """`q` and the result are [rows, queries, heads, channel].
 
     A block that a query cannot see leaves its sums exactly as they were, so other rows never change its result.
@@ -36,6 +36,6 @@ def attend_blocks(q: Array, kv_heads: int, scale: float, first: Array, stop: Arr
         jnp.zeros(column, jnp.float32),
         jnp.zeros(grouped.shape, jnp.float32),
     )
-    _, total, mixed = lax.fori_loop(first, stop, add_block, start)
+    _, total, mixed = lax.fori_loop(jnp.int32(0), blocks, add_block, start)
     mixed = (mixed / jnp.where(total == 0, 1, total)).astype(q.dtype)
     return mixed.reshape(rows, kv_heads, queries, group, channels).swapaxes(1, 2).reshape(q.shape)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from marin_dagster.inference.served import Request, TokenScores, join_scores
-from marin_dagster.models.tiles import tiled, tiled_matmul
+from marin_dagster.models.tiles import tiled, tiled_matmul, untiled
 
 BLOCK, _SMALL_BLOCK, _LEAST_ROWS = 256, 32, 8
 
@@ -34,10 +34,13 @@ class Head:
 
     def score(self, hidden: np.ndarray, targets: Sequence[int], top: int) -> TokenScores:
         parts, done = [], 0
+        # A product of many rows copies the tiles into a plain matrix, so the blocks share one copy.
+        plain = untiled(self.matrix) if len(hidden) > 2 * BLOCK else self.matrix
         while done < len(hidden):
             size = BLOCK if len(hidden) - done > BLOCK // 2 else _SMALL_BLOCK
             rows, ids = hidden[done : done + size], np.asarray(targets[done : done + size], np.int32)
-            parts.append(_cut(_score(self.matrix, _padded(rows, size), _padded(ids, size), top), len(rows)))
+            matrix = plain if size == BLOCK else self.matrix
+            parts.append(_cut(_score(matrix, _padded(rows, size), _padded(ids, size), top), len(rows)))
             done += size
         return join_scores(parts, top)
 

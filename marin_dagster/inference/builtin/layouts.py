@@ -44,17 +44,23 @@ class ForestLayout(Layout):
         reach = _NO_WINDOW if window is None or ignore_window else window
         keys, values = (x.reshape(-1, 1, size, kv_heads, channels).swapaxes(2, 3) for x in (k, v))
         index, positions, ends = (x.reshape(-1, size) for x in (jnp.arange(length), self.positions, self.forest.ends))
+        # [queries' block, keys' block]. Between a shared prefix and a branch lie other branches, which are passed over.
+        first, least = index[:, :1], positions.min(axis=1, keepdims=True)
+        needed = (
+            (first >= first.T) & (ends.max(axis=1)[None, :] > first) & (positions.max(axis=1)[None, :] > least - reach)
+        )
+        order = jnp.argsort(~needed, axis=1, stable=True)
 
         def attend_block(block: tuple[Array, Array]) -> Array:
             own, queries = block
 
-            def fetch(other: Array) -> tuple[Array, Array, Array]:
+            def fetch(step: Array) -> tuple[Array, Array, Array]:
+                other = order[own, step]
                 query, gap = index[own][:, None], positions[own][:, None] - positions[other][None, :]
                 visible = (index[other][None, :] <= query) & (query < ends[other][None, :]) & (gap < reach)
                 return keys[other], values[other], visible[None]
 
-            needed = (ends > own * size) & (positions > positions[own].min() - reach)
-            return attend_blocks(queries, kv_heads, scale, jnp.argmax(needed.any(axis=1)), own + 1, fetch)
+            return attend_blocks(queries, kv_heads, scale, needed[own].sum(), fetch)
 
         blocks = jnp.arange(length // size), q.reshape(-1, 1, size, heads, channels)
         return lax.map(attend_block, blocks).reshape(q.shape)
@@ -95,7 +101,7 @@ class PagedLayout(Layout):
 
         steps = (positions.max(axis=1) // PAGE + 1 - skipped).max()
         queries = q.reshape(*positions.shape, *q.shape[2:])
-        return attend_blocks(queries, k.shape[2], scale, jnp.int32(0), steps, fetch).reshape(q.shape)
+        return attend_blocks(queries, k.shape[2], scale, steps, fetch).reshape(q.shape)
 
     def earlier(self, x: Array, by: int = 1) -> Array:
         pool, wanted = self._write(x.reshape(x.shape[1], 1, -1)), self.pages.positions - by

@@ -40,7 +40,7 @@ def test_alternatives_and_entropy():
     np.testing.assert_allclose(scores.entropy, -np.sum(PROBABILITIES * np.log(PROBABILITIES)), atol=1e-6)
 
 
-@pytest.mark.parametrize("rows", [8, 300])
+@pytest.mark.parametrize("rows", [8, 300, 600])
 def test_a_head_in_tiles_scores_as_the_plain_matrix_does(rows):
     rng = np.random.default_rng(0)
     matrix, hidden = (rng.normal(size=shape).astype(np.float32) for shape in ((5, 192), (rows, 5)))
