@@ -97,12 +97,17 @@ class TokenCache:
         """[vocab_size] int64: how often each id occurs, BOS and EOS included."""
         return np.frombuffer((self._artifact.path / "counts.bin").read_bytes(), "<i8").copy()
 
+    @cached_property
+    def _shards(self) -> list[tuple[StorePath, str]]:
+        """Each one's file and hash. Listing them takes time in their number, which no read may."""
+        files, folder = self._artifact.files, self._artifact.path
+        return [(folder / name, files[name].sha256) for name in (f"tokens/{part}.bin" for part in self._parts)]
+
     def _read_shard(self, shard: int, start: int, stop: int) -> np.ndarray:
-        name = f"tokens/{self._parts[shard]}.bin"
-        path, width = self._artifact.path / name, self.dtype.itemsize
+        (path, sha256), width = self._shards[shard], self.dtype.itemsize
         raw: Any
         if path.is_local:
-            raw = _mapped(path.url, self._artifact.files[name].sha256)[start * width : stop * width]
+            raw = _mapped(path.url, sha256)[start * width : stop * width]
         else:
             raw = path.read_range(start * width, stop * width)
         if len(raw) != (stop - start) * width:
