@@ -32,7 +32,6 @@ class ConsoleWatcher(Watcher):
             redirect_stderr=False,
         )
         self._tasks: dict[str, TaskID] = {}
-        self._started: dict[str, float] = {}
         self._shown: dict[str, float] = {}
 
     def __enter__(self) -> Self:
@@ -50,7 +49,7 @@ class ConsoleWatcher(Watcher):
     def started(self, name: str, reason: str) -> None:
         self._say("building", f"{name}: {reason}")
         if name not in self._tasks:
-            self._started[name] = self._shown[name] = time.monotonic()
+            self._shown[name] = time.monotonic()
             self._tasks[name] = self._bars.add_task(name, total=None, figures="")
 
     def event(self, name: str, event: Event) -> None:
@@ -71,10 +70,11 @@ class ConsoleWatcher(Watcher):
         if name in self._tasks:
             self._bars.remove_task(self._tasks.pop(name))
         if outcome.status == "built":
-            took = f" in {time.monotonic() - self._started[name]:.1f} s" if name in self._started else ""
+            # From the receipt, since news of a short step's start and end can come together.
+            took = f" in {outcome.artifact.receipt['seconds']:.1f} s" if outcome.artifact else ""
             self._say("built", name + took, "green")
         elif outcome.status == "reused":
-            if name in self._started:
+            if name in self._shown:
                 self._say("reused", f"{name}: {outcome.reason}")
         elif self._failures:
             if outcome.traceback:
