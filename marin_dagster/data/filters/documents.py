@@ -6,6 +6,7 @@ from typing import Any
 import xxhash
 from datatrove.data import Document
 from datatrove.pipeline.filters import C4BadWordsFilter, SamplerFilter
+from datatrove.pipeline.formatters import PIIFormatter
 
 from marin_dagster.core import UserError
 from marin_dagster.core.canonical import as_json
@@ -47,9 +48,14 @@ def reason_of(label: str, verdict: Any) -> str | None:
 
 
 def draw_by_document(block: Any, seed: str) -> None:
-    """datatrove's two random filters draw from a stream, so a document's fate would depend on its shard."""
-    if not isinstance(block, SamplerFilter | C4BadWordsFilter):
-        return
+    """Three of datatrove's blocks carry state from one document to the next, so output would depend on the shards."""
+    if isinstance(block, SamplerFilter | C4BadWordsFilter):
+        _seed_each_verdict(block, seed)
+    elif isinstance(block, PIIFormatter):
+        _restart_each_rotation(block)
+
+
+def _seed_each_verdict(block: Any, seed: str) -> None:
     judge = block.filter
 
     def judge_with_own_draw(document: Document) -> Any:
@@ -57,3 +63,15 @@ def draw_by_document(block: Any, seed: str) -> None:
         return judge(document)
 
     block.filter = judge_with_own_draw
+
+
+def _restart_each_rotation(block: Any) -> None:
+    """By the text alone, so that copies stay copies for a later dedup."""
+    mask = block.format
+
+    def mask_from_own_start(text: str) -> str:
+        for replacer in (block.emails_replacer, block.ip_replacer):
+            replacer._replace_i = xxhash.xxh3_64_intdigest(text.encode()) % len(replacer.replacements)
+        return mask(text)
+
+    block.format = mask_from_own_start

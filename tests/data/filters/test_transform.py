@@ -205,6 +205,19 @@ def test_sampling_is_by_document_whatever_the_shards_and_workers(build, records,
     assert len(again.files) > 4
 
 
+def test_masks_depend_on_the_text_and_not_on_the_documents_before_it(build, records):
+    texts = [f"write to me{n}@host.org or 8.8.8.{n}" for n in range(12)]
+
+    def masked(name, texts):
+        built = build(Transform(name, documents=records(texts), blocks=[Block("PIIFormatter")]))
+        return [one["text"] for one in read_documents(built)]
+
+    whole = masked("whole", texts)
+    assert masked("rest", texts[1:]) == whole[1:]
+    assert len({*whole}) > 2
+    assert not any("host.org" in text or "8.8.8" in text for text in whole)
+
+
 def test_a_filter_takes_a_token_count_that_is_text(build, records):
     raw = records([{"text": "kept", "token_count": "12"}, {"text": "TODO", "token_count": "3"}])
     blocks = [Block("RegexFilter", regex_exp="TODO")]
