@@ -71,7 +71,7 @@ def format_of(file: IO[bytes], path: StorePath, text_field: str, *, stated: str 
     if label := _UNREAD_SUFFIXES.get(name.suffix, signed):
         raise UserError(
             f"{path.url}: {label} is not supported. Convert the file to text, JSON, CSV or Parquet, or leave it out "
-            "of the source. To take a text file as it stands, pass format='text'."
+            "of the source with a glob such as 'dir/**/*.txt'. To take a text file as it stands, pass format='text'."
         )
     text = head.decode(detect_encoding(head, encoding), "ignore").lstrip("\ufeff \t\r\n")
     kind = _SUFFIXES.get(name.suffix) or _by_content(text, text_field, name.suffix)
