@@ -7,9 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, add_lab_option, size, store_of
-from marin_dagster.cli.lab import open_lab, select
+from marin_dagster.cli.command import Reply, add_command, add_lab_option, size
+from marin_dagster.cli.lab import select
 from marin_dagster.cli.nearby import DEFINITIONS
+from marin_dagster.cli.opening import open_lab, store_of
 from marin_dagster.cli.output import add_output_options, writing_out
 from marin_dagster.cli.text import table
 from marin_dagster.core import UserError
@@ -52,7 +53,7 @@ def audit(args: argparse.Namespace, reply: Reply) -> int:
         steps = select(lab, args.selection) if args.selection else claiming(lab.steps.values())
         findings = audit_steps(steps, store, **options)
     else:
-        findings = audit_store(store_of(args), args.selection, **options)
+        findings = audit_store(store_of(args, args.file), args.selection, **options)
     if not findings:
         raise UserError(
             f"There is no claim among the {'declarations' if is_declared else 'names in the store'}: no training, "

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from marin_dagster.cli.command import Reply, add_command, add_lab_option
-from marin_dagster.cli.lab import open_lab
+from marin_dagster.cli.opening import open_lab
 from marin_dagster.cli.text import figure, printable
 from marin_dagster.core import UserError
 

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marin_dagster.core import Store
-
 Handler = Callable[[argparse.Namespace, "Reply"], int | None]
 """Returns the exit status, if that is not 0."""
 
@@ -20,13 +18,16 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
     options = parser.add_argument_group("common options")
     unset = argparse.SUPPRESS
     options.add_argument(
-        "--store", metavar="URL", default=unset, help="a folder or bucket; default: $MARIN_PREFIX, else ./store"
+        "--store",
+        metavar="URL",
+        default=unset,
+        help="a folder or bucket; default: the lab's, else $MARIN_PREFIX, else ./store",
     )
     options.add_argument(
         "--namespace",
         metavar="NAME",
         default=unset,
-        help="whose names to use; default: $MARIN_NAMESPACE, else 'default'",
+        help="whose names to use; default: the lab's, else $MARIN_NAMESPACE, else 'default'",
     )
     options.add_argument("--json", action="store_true", default=unset, help="print one JSON document")
     options.add_argument("--traceback", action="store_true", default=unset, help="show the traceback of an error")
@@ -78,10 +79,6 @@ def positive_size(text: str) -> int:
     if not (count := size(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is less than one byte")
     return count
-
-
-def store_of(args: argparse.Namespace) -> Store:
-    return Store(args.store, args.namespace)
 
 
 class Reply:

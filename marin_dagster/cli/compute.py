@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from marin_dagster.cli.command import Reply, add_command, add_lab_option, positive
-from marin_dagster.cli.lab import open_lab
+from marin_dagster.cli.opening import open_lab
 from marin_dagster.cli.text import table
 from marin_dagster.core import UserError
 from marin_dagster.core.planner import Planner

@@ -6,9 +6,10 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, positive, store_of
+from marin_dagster.cli.command import Reply, add_command, positive
 from marin_dagster.cli.engines import add_engine_options, endpoint_of, engine_of
 from marin_dagster.cli.oneoff import build_one, model_named, name_part, reach_lab_models
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.output import add_output_options, write_page
 from marin_dagster.cli.tasks import EVALUATORS, parse_specs, task_of
 from marin_dagster.cli.text import printable, table

@@ -7,9 +7,10 @@ import uuid
 from pathlib import Path, PurePath
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, positive_size, store_of
+from marin_dagster.cli.command import Reply, add_command, positive_size
 from marin_dagster.cli.inspect import show_artifact
 from marin_dagster.cli.oneoff import build_one, model_named, name_part, reach_lab_models
+from marin_dagster.cli.opening import store_of
 from marin_dagster.core import Artifact, Store, UserError
 from marin_dagster.core.notices import Reading
 from marin_dagster.inference.export.steps import DTYPES, SHARD_BYTES, Export

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, store_of
+from marin_dagster.cli.command import Reply, add_command
 from marin_dagster.cli.nearby import store_hint
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.text import counted, figure, size, table
 from marin_dagster.core import Artifact
 from marin_dagster.core.gates import stored_verdicts

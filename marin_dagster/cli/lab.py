@@ -5,9 +5,6 @@ from __future__ import annotations
 import argparse
 import difflib
 import fnmatch
-import inspect
-import os
-import re
 import shlex
 import sys
 from collections import Counter
@@ -15,10 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import marin_dagster
 from marin_dagster.cli.command import Reply, add_command, add_lab_option
 from marin_dagster.cli.nearby import DEFINITIONS, lab_hint
-from marin_dagster.cli.parser import did_you_mean
+from marin_dagster.cli.opening import open_lab, open_quickstart
 from marin_dagster.cli.text import table
 from marin_dagster.core import Decision, Step, Store, UserError
 from marin_dagster.core.graph import sinks, with_ancestors
@@ -54,48 +50,6 @@ def register(commands: Any) -> None:
     )
     parsers["ui"].add_argument("--quickstart", action="store_true", help="show the quickstart's graph")
     parsers["ui"].add_argument("--data", metavar="DIR", help="the quickstart's --data")
-
-
-def open_lab(args: argparse.Namespace, file: Path | None) -> tuple[Lab, Store]:
-    if not file and (hint := lab_hint()) and not Path(DEFINITIONS).exists():
-        raise UserError(f"There is no {DEFINITIONS} in {Path.cwd()}.{hint}")
-    from marin_dagster.orchestration.loading import load_lab
-    from marin_dagster.orchestration.resources import NAMESPACE_FLAG, STORE_FLAG
-
-    if args.store:
-        os.environ[STORE_FLAG] = Store(args.store).root.url
-    if args.namespace:
-        os.environ[NAMESPACE_FLAG] = args.namespace
-    file = (file or Path()).expanduser().resolve()
-    file = file / DEFINITIONS if file.is_dir() else file
-    try:
-        lab = load_lab(file)
-    except UserError as error:
-        raise UserError(f"{error}{_keyword_hint(error.__cause__)}") from error.__cause__
-    store, own = lab.store.open(), file.parent / "store"
-    if not args.store and store.root == Store("store").root and own != Path.cwd() / "store" and own.is_dir():
-        print(
-            f"Relative paths start from this folder, so the store is {store.root} and not {own}. "
-            "To use the lab's, run this in its folder.",
-            file=sys.stderr,
-        )
-    return lab, store
-
-
-def _keyword_hint(error: BaseException | None) -> str:
-    """Python names the keyword that a declaration does not take, and none that it does."""
-    found = re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'$", str(error))
-    if not found or found[1] not in marin_dagster.__all__:
-        return ""
-    known = sorted(inspect.signature(getattr(marin_dagster, found[1])).parameters)
-    return "." + (did_you_mean(found[2], known) or f" It takes {', '.join(known)}.")
-
-
-def open_quickstart(args: argparse.Namespace) -> tuple[Lab, Store]:
-    from marin_dagster.quickstart import DATA
-
-    os.environ[DATA] = args.data or ""
-    return open_lab(args, Path(__file__).parents[1] / "orchestration" / "quickstart.py")
 
 
 def select(lab: Lab, selection: list[str]) -> list[Step]:

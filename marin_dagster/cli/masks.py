@@ -4,7 +4,8 @@ import argparse
 import itertools
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, positive, store_of
+from marin_dagster.cli.command import Reply, add_command, positive
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.text import printable
 from marin_dagster.core import UserError
 from marin_dagster.core.notices import Reading

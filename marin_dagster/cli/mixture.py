@@ -4,8 +4,9 @@ import argparse
 from pathlib import PurePath
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, add_group, store_of
+from marin_dagster.cli.command import Reply, add_command, add_group
 from marin_dagster.cli.oneoff import build_one, name_part
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.sql import escaped
 from marin_dagster.cli.text import table
 from marin_dagster.core import UserError

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from marin_dagster.cli.command import Reply, add_command
-from marin_dagster.cli.lab import open_quickstart, run_through_dagster, select, summarize
+from marin_dagster.cli.lab import run_through_dagster, select, summarize
+from marin_dagster.cli.opening import open_quickstart
 from marin_dagster.cli.text import table
 from marin_dagster.quickstart import find_corpus
 from marin_dagster.reports.steps import REPORT_FILE

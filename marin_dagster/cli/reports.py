@@ -8,8 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, positive, positive_size, store_of
+from marin_dagster.cli.command import Reply, add_command, positive, positive_size
 from marin_dagster.cli.oneoff import artifact_or_location, build_one, model_named, name_part, reach_lab_models
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.output import add_output_options, write_page, writing_out
 from marin_dagster.cli.sql import escaped
 from marin_dagster.cli.text import counted, table

@@ -4,7 +4,8 @@ import argparse
 import contextlib
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, add_group, store_of
+from marin_dagster.cli.command import Reply, add_command, add_group
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.output import writing_out
 from marin_dagster.cli.sql import escaped
 from marin_dagster.cli.text import table

@@ -5,8 +5,9 @@ import math
 from pathlib import PurePath
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, store_of
+from marin_dagster.cli.command import Reply, add_command
 from marin_dagster.cli.oneoff import build_one, model_named, name_part, reach_lab_models
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.text import table
 from marin_dagster.evals import Score
 from marin_dagster.evals.scores import read_scores

@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from marin_dagster import launch
-from marin_dagster.cli.command import Reply, add_command, add_lab_option, positive, positive_size, store_of
+from marin_dagster.cli.command import Reply, add_command, add_lab_option, positive, positive_size
 from marin_dagster.cli.engines import add_engine_options, endpoint_of, engine_of
-from marin_dagster.cli.lab import open_lab
 from marin_dagster.cli.oneoff import model_named, reach_lab_models
+from marin_dagster.cli.opening import open_lab, store_of
 from marin_dagster.inference.access import DEFAULT_TOKEN_HOURS, Access, RequestLimits
 
 
@@ -62,11 +62,10 @@ def serve(args: argparse.Namespace, reply: Reply) -> None:
     limits = RequestLimits(
         max_requests=args.max_requests, max_request_bytes=args.max_request_bytes, max_completions=args.max_completions
     )
-    engine, store, profiles = engine_of(args), store_of(args), None
+    engine, store, profiles = engine_of(args), store_of(args, args.file), None
     reach_lab_models()
     if args.file or args.compute not in ("default", "cpu"):
-        lab, store = open_lab(args, args.file)
-        profiles = lab.compute.profiles
+        profiles = open_lab(args, args.file)[0].compute.profiles
     endpoint = endpoint_of(args)
     model = endpoint or model_named(args.model, store)
     print("Starting the server.", file=sys.stderr)

@@ -8,7 +8,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, positive, store_of
+from marin_dagster.cli.command import Reply, add_command, positive
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.output import add_output_options, writing_out
 from marin_dagster.core import UserError
 from marin_dagster.reports.sql.result import WRITERS, Result

@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, store_of
+from marin_dagster.cli.command import Reply, add_command
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.text import describe_progress, printable, table
 from marin_dagster.core import UserError
 from marin_dagster.reports.steps import REPORT_FILE

@@ -6,9 +6,10 @@ import json
 import os
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, add_lab_option, positive, store_of
-from marin_dagster.cli.lab import open_lab, select
+from marin_dagster.cli.command import Reply, add_command, add_lab_option, positive
+from marin_dagster.cli.lab import select
 from marin_dagster.cli.oneoff import reach_lab_models
+from marin_dagster.cli.opening import open_lab, store_of
 from marin_dagster.cli.text import size, table
 from marin_dagster.core import UserError
 from marin_dagster.core.devices import DEVICES

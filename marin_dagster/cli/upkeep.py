@@ -8,10 +8,11 @@ from datetime import timedelta
 from typing import Any
 
 from marin_dagster import adoption
-from marin_dagster.cli import lab as lab_commands
-from marin_dagster.cli.command import Reply, add_command, add_lab_option, days, positive, store_of
+from marin_dagster.cli.command import Reply, add_command, add_lab_option, days, positive
 from marin_dagster.cli.inspect import show_artifact
+from marin_dagster.cli.lab import rebuild_damaged
 from marin_dagster.cli.oneoff import build_one
+from marin_dagster.cli.opening import open_lab, store_of
 from marin_dagster.cli.text import counted, describe_progress, printable, size, table
 from marin_dagster.core import Artifact, Store, UserError, copying
 from marin_dagster.core.collect import collect
@@ -57,11 +58,11 @@ def register(commands: Any) -> None:
 
 def verify(args: argparse.Namespace, reply: Reply) -> int:
     """Read every file in the store and compare it with its manifest."""
-    lab, store = lab_commands.open_lab(args, args.file) if args.rebuild else (None, store_of(args))
+    lab, store = open_lab(args, args.file) if args.rebuild else (None, store_of(args, args.file))
     checked, problems = verify_store(store, args.names)
     rebuilt: list[str] = []
     if lab:
-        rebuilt = lab_commands.rebuild_damaged(lab, store, {problem.key for problem in problems if problem.in_files})
+        rebuilt = rebuild_damaged(lab, store, {problem.key for problem in problems if problem.in_files})
         checked, problems = verify_store(store, args.names) if rebuilt else (checked, problems)
     lines = [f"Rebuilt {', '.join(rebuilt)}."] if rebuilt else []
     lines += [printable(f"{one.name or one.key}: {one.problem} (in {one.path})") for one in problems]

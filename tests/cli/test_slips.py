@@ -51,6 +51,23 @@ def test_a_step_left_off_the_list_and_a_mistyped_keyword(shell):
         assert "Did you mean learning_rate?" in shell.error("plan")
 
 
+def test_commands_without_steps_use_the_labs_own_store_and_namespace(shell):
+    shell.text("init", ".")
+    resources = shell.folder / "resources/__init__.py"
+    stock, own = resources.read_text(), "StoreResource(\n    url='kept', namespace='ada')"
+    resources.write_text(stock.replace("StoreResource()", own))
+    assert shell.json("run", "lengths", "--inline")["built"]
+    assert "lengths" in shell.text("ls")
+    assert "lengths" in shell.text("ls", "--store", "kept")
+    assert not (shell.folder / "store").exists()
+
+    (shell.folder / "assets/first_model.py").write_text("1 +")
+    assert "give --store and --namespace" in shell.error("show", "lengths")
+    assert "lengths" in shell.text("ls", "--store", "kept", "--namespace", "ada")
+    resources.write_text(stock + "# StoreResource(url='kept')\n")
+    assert "built nothing yet" in shell.text("ls")
+
+
 def test_a_cancelled_step_says_what_is_kept(store, build):
     with pytest.raises(KeyboardInterrupt):
         build(run := stopped("run", how="cancel"))

@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, positive, store_of
+from marin_dagster.cli.command import Reply, add_command, positive
+from marin_dagster.cli.opening import store_of
 from marin_dagster.core import Artifact, UserError
 from marin_dagster.core.notices import Reading
 from marin_dagster.data.buckets.references import listed

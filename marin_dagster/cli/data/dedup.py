@@ -3,9 +3,10 @@
 import argparse
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, add_workers_option, store_of
+from marin_dagster.cli.command import Reply, add_command, add_workers_option
 from marin_dagster.cli.inspect import show_artifact
 from marin_dagster.cli.oneoff import build_one
+from marin_dagster.cli.opening import store_of
 from marin_dagster.data import Dedup, ExactDedup
 
 

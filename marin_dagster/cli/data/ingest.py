@@ -4,9 +4,10 @@ import argparse
 import re
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, add_workers_option, positive_size, store_of
+from marin_dagster.cli.command import Reply, add_command, add_workers_option, positive_size
 from marin_dagster.cli.inspect import show_artifact
 from marin_dagster.cli.oneoff import build_one
+from marin_dagster.cli.opening import store_of
 from marin_dagster.data import Ingest
 from marin_dagster.data.ingest.steps import FORMATS
 

@@ -5,8 +5,9 @@ import contextlib
 from dataclasses import asdict
 from typing import Any
 
-from marin_dagster.cli.command import Reply, add_command, store_of
+from marin_dagster.cli.command import Reply, add_command
 from marin_dagster.cli.oneoff import build_one
+from marin_dagster.cli.opening import store_of
 from marin_dagster.cli.output import add_output_options, writing_out
 from marin_dagster.cli.sql import escaped
 from marin_dagster.cli.text import figure, table
