@@ -1,5 +1,6 @@
 """Starts Dagster's webserver and daemon for a lab, on loopback."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -8,12 +9,14 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable
+from pathlib import Path
 
 from marin_dagster.core import Store, UserError
 from marin_dagster.core.quiet import QUIET
 from marin_dagster.orchestration.instance import instance_folder, open_instance
 
 _HOST = "127.0.0.1"
+_SHUTDOWN_SECONDS = 30
 # Dagster drops a tick after 60 s, and one that reads hundreds of checkpoints from a bucket would never launch an eval.
 # The wait at shutdown would grow with that limit.
 _TIMEOUTS = {"DAGSTER_SENSOR_GRPC_TIMEOUT_SECONDS": "600", "DAGSTER_GRPC_SHUTDOWN_GRACE_PERIOD": "60"}
@@ -29,7 +32,7 @@ def serve(store: Store, port: int, on_ready: Callable[[str], None]) -> None:
     command += ["--host", _HOST, "--port", str(port), "--log-level", "warning"]
     # A script's background job starts with SIGINT ignored. Dagster would inherit that, and then ignore SIGTERM too.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, _interrupt)
     with subprocess.Popen(command, env=environment) as server:
         try:
             url = f"http://{_HOST}:{port}"
@@ -39,8 +42,22 @@ def serve(store: Store, port: int, on_ready: Callable[[str], None]) -> None:
                 on_ready(url)
             if status := server.wait():
                 raise UserError(f"Dagster exited with status {status}. Its messages are above.")
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
+            # A terminal's Ctrl-C has reached Dagster too, and a second signal would cut its shutdown short.
+            if interrupt.args == (signal.SIGINT,) and _is_in_foreground():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    server.wait(_SHUTDOWN_SECONDS)
             server.send_signal(signal.SIGINT)
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError), Path(os.ctermid()).open("rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
 
 
 def _free(port: int) -> int:

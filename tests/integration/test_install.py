@@ -1,9 +1,12 @@
 """The product as others install it: from a wheel and from a git URL, away from this checkout."""
 
+import fcntl
 import json
+import os
 import signal
 import subprocess
 import sys
+import termios
 import urllib.request
 from pathlib import Path
 
@@ -77,3 +80,25 @@ def test_ui_shows_the_quickstart_where_there_is_no_lab(shell):
     ui.terminate()
     ui.wait(60)
     assert not assets_served(port)
+
+
+def test_ctrl_c_at_a_terminal_lets_dagster_finish_its_shutdown(shell):
+    port, (keyboard, terminal) = free_port(), os.openpty()
+    with subprocess.Popen(
+        [shell.program, "ui", "--port", str(port)],
+        cwd=shell.folder,
+        env=shell.env,
+        stdin=terminal,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY),
+    ) as ui:
+        assert any(line.startswith("Open ") for line in ui.stdout)
+        os.write(keyboard, b"\x03")
+        assert "Aborted" not in ui.stdout.read()
+    assert ui.returncode == 0
+    assert not assets_served(port)
+    for end in (keyboard, terminal):
+        os.close(end)
