@@ -1,9 +1,13 @@
 """Properties of the parts of the engine that need no model."""
 
+import jax
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from marin_dagster.inference.builtin.forests import pack
+from marin_dagster.inference.builtin.layouts import ForestLayout
 from marin_dagster.inference.builtin.pages import PagePool
 from marin_dagster.inference.text import TextStream
 
@@ -18,6 +22,20 @@ def test_each_token_of_a_forest_sees_its_own_prefix_and_nothing_else(sequences):
             assert positions[path].tolist() == list(range(len(path)))
             assert parents[path].tolist() == [-1, *path[:-1]]
             assert [key for key in range(len(tokens)) if key <= path[-1] < ends[key]] == path.tolist()
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_in_a_forest_reaches_a_shared_prefix_across_other_branches(window):
+    rng = np.random.default_rng(0)
+    sequences = [(1, 2, 3, *[4] * stem, *rng.integers(5, 99, 12).tolist()) for stem in (0, 70) for _ in range(14)]
+    [row] = pack(sequences, [512], 512)
+    q, k, v = rng.normal(size=(3, 1, 512, 1, 4)).astype(np.float32)
+    attend = jax.jit(lambda forest, *heads: ForestLayout(forest, []).attend(*heads, scale=1.0, window=window))
+    found = np.asarray(attend(row.forest, q, k, v))
+    for path in row.paths.values():
+        seen = path[-(window or 512) :]
+        weights = np.exp(k[0, seen, 0] @ q[0, path[-1], 0])
+        np.testing.assert_allclose(found[0, path[-1], 0], weights @ v[0, seen, 0] / weights.sum(), atol=1e-5)
 
 
 def test_choices_share_their_question():
