@@ -71,7 +71,7 @@ def _restart_each_rotation(block: Any) -> None:
 
     def mask_from_own_start(text: str) -> str:
         for replacer in (block.emails_replacer, block.ip_replacer):
-            replacer._replace_i = xxhash.xxh3_64_intdigest(text.encode()) % len(replacer.replacements)
+            replacer._replace_i = xxhash.xxh3_64_intdigest(text.encode()) % (len(replacer.replacements) or 1)
         return mask(text)
 
     block.format = mask_from_own_start

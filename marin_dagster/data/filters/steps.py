@@ -18,7 +18,7 @@ class Transform(Sieve):
     """Runs datatrove blocks over a dataset, and accounts for what they remove, change and add."""
 
     kind: ClassVar[str] = "transform"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     deterministic: ClassVar[bool] = False
     accepts: ClassVar = {"documents": "documents"}
 
@@ -45,7 +45,7 @@ class Filter(Sieve):
     """Removes documents by heuristics: one set for the dataset, or a set for each value of the field `by`."""
 
     kind: ClassVar[str] = "filter"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     accepts: ClassVar = {"documents": "documents"}
 
     documents: Input
