@@ -36,8 +36,8 @@ def _lab_has_a_say(args: argparse.Namespace) -> bool:
     here = Path()
     if (args.store and args.namespace) or not is_lab_folder(here):
         return False
-    sources = [path.read_bytes() for path in (*here.glob("*.py"), *here.glob("resources/**/*.py")) if path.is_file()]
-    return any(_STORE_WITH_ARGUMENTS.search(text) and (not args.store or b"namespace" in text) for text in sources)
+    sources = (*here.glob("*.py"), *here.glob("resources/**/*.py"))
+    return any(path.is_file() and _STORE_WITH_ARGUMENTS.search(path.read_bytes()) for path in sources)
 
 
 def open_lab(args: argparse.Namespace, file: Path | None) -> tuple[Lab, Store]:

@@ -62,10 +62,13 @@ def serve(args: argparse.Namespace, reply: Reply) -> None:
     limits = RequestLimits(
         max_requests=args.max_requests, max_request_bytes=args.max_request_bytes, max_completions=args.max_completions
     )
-    engine, store, profiles = engine_of(args), store_of(args, args.file), None
+    engine = engine_of(args)
     reach_lab_models()
     if args.file or args.compute not in ("default", "cpu"):
-        profiles = open_lab(args, args.file)[0].compute.profiles
+        lab, store = open_lab(args, args.file)
+        profiles = lab.compute.profiles
+    else:
+        store, profiles = store_of(args), None
     endpoint = endpoint_of(args)
     model = endpoint or model_named(args.model, store)
     print("Starting the server.", file=sys.stderr)

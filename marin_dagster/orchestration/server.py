@@ -31,6 +31,7 @@ def serve(store: Store, port: int, on_ready: Callable[[str], None]) -> None:
     command = [sys.executable, "-m", "dagster", "dev", "--module-name", "marin_dagster.orchestration.location"]
     command += ["--host", _HOST, "--port", str(port), "--log-level", "warning"]
     # A script's background job starts with SIGINT ignored. Dagster would inherit that, and then ignore SIGTERM too.
+    is_scripts_job = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     with subprocess.Popen(command, env=environment) as server:
@@ -44,8 +45,8 @@ def serve(store: Store, port: int, on_ready: Callable[[str], None]) -> None:
                 raise UserError(f"Dagster exited with status {status}. Its messages are above.")
         except KeyboardInterrupt as interrupt:
             # A terminal's Ctrl-C has reached Dagster too, and a second signal would cut its shutdown short.
-            if interrupt.args == (signal.SIGINT,) and _is_in_foreground():
-                with contextlib.suppress(subprocess.TimeoutExpired):
+            if interrupt.args == (signal.SIGINT,) and not is_scripts_job and _is_in_foreground():
+                with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
                     server.wait(_SHUTDOWN_SECONDS)
             server.send_signal(signal.SIGINT)
 
